@@ -1,0 +1,201 @@
+"""The columns of a likelihood's predictors, laid out for a pass that stays in cache."""
+
+from collections.abc import Sequence
+from itertools import combinations_with_replacement
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import scipy.sparse as sp
+
+BLOCK = 256
+"""Rows in a block: with a few dozen columns, a block fits the first-level cache."""
+
+_CHUNK = 16 * BLOCK
+_MERGE_BELOW = 0.85  # the share of distinct rows under which merging repays its cost
+_MERGE_SAMPLE = 20_000
+
+
+class Columns(NamedTuple):
+    """One predictor: the sum of its columns, each times a multiplier."""
+
+    dense: list[np.ndarray]
+    sparse: sp.csr_array
+
+
+def weight_pairs(predictors: int) -> list[tuple[int, int]]:
+    """The order in which a row's weights are stored."""
+    return list(combinations_with_replacement(range(predictors), 2))
+
+
+class Design:
+    """Blocks of rows, with identical rows merged into one and counted.
+
+    Columns are numbered with all predictors' dense columns first, then all their sparse ones.
+
+    Attributes
+    ----------
+    dense : (blocks, dense columns, BLOCK)
+        Predictor k has the columns from `dense_start[k]` up to `dense_start[k + 1]`.
+    outcomes : (blocks, 1 + outcomes, BLOCK)
+        How often each row occurs, then its outcomes.
+    entry_slot, entry_column, entry_value
+        The sparse entries, those of block b from `entry_start[b]`. A slot is
+        `predictor * BLOCK + row within the block`.
+    is_shared
+        Whether each predictor is the same in all rows, as a dispersion usually is.
+    """
+
+    def __init__(self, predictors: Sequence[Columns], outcomes: Sequence[np.ndarray]) -> None:
+        dense = [column for predictor in predictors for column in predictor.dense]
+        sparse = [predictor.sparse for predictor in predictors]
+        self.model_rows = sparse[0].shape[0]
+        kept, counts = _distinct_rows([*dense, *outcomes], sparse)
+        if kept is not None:
+            dense, outcomes = [x[kept] for x in dense], [y[kept] for y in outcomes]
+            sparse = [matrix[kept] for matrix in sparse]
+        self.rows = len(counts)
+        self.dense = _in_blocks(dense, self.rows)
+        self.outcomes = _in_blocks([counts, *outcomes], self.rows)
+        self.dense_start = np.cumsum([0, *(len(predictor.dense) for predictor in predictors)])
+        self.sparse = sparse
+        self.sparse_start = len(dense) + np.cumsum([0, *(matrix.shape[1] for matrix in sparse)])
+        self.columns = int(self.sparse_start[-1])
+        self._lay_out_entries()
+        self.is_shared = tuple(
+            len(predictors) > 1
+            and not predictor.sparse.nnz
+            and all(column.min() == column.max() for column in predictor.dense)
+            for predictor in predictors
+        )
+
+    def _lay_out_entries(self) -> None:
+        parts = [matrix.tocoo() for matrix in self.sparse]
+        row = np.concatenate([part.row for part in parts])
+        slot = np.concatenate([k * BLOCK + part.row % BLOCK for k, part in enumerate(parts)])
+        column = np.concatenate([self.sparse_start[k] + part.col for k, part in enumerate(parts)])
+        # Neighbouring entries that add to one number would wait for each other: spread them out.
+        position = np.concatenate(
+            [np.arange(m.nnz) - np.repeat(m.indptr[:-1], np.diff(m.indptr)) for m in self.sparse]
+        )
+        order = np.lexsort((row % 32, position, row // BLOCK))
+        self.entry_slot = slot[order].astype(np.uint32)
+        self.entry_column = column[order].astype(np.uint32)
+        self.entry_value = np.concatenate([part.data for part in parts]).astype(float)[order]
+        self.entry_start = np.searchsorted(row[order] // BLOCK, np.arange(len(self.dense) + 1))
+
+    @property
+    def work(self) -> int:
+        """The cost of a pass, in units of one dense entry."""
+        return self.rows * (self.dense.shape[1] + 16 * len(self.sparse)) + 8 * len(self.entry_slot)
+
+    def largest_entries(self) -> np.ndarray:
+        """The largest magnitude in each column."""
+        largest = np.zeros(self.columns)
+        largest[: self.dense.shape[1]] = np.maximum(self.dense.max((0, 2)), -self.dense.min((0, 2)))
+        np.maximum.at(largest, self.entry_column, abs(self.entry_value))
+        return largest
+
+    def gram(self, weights: np.ndarray) -> np.ndarray | sp.csr_array:
+        """A'WA over the columns, for `weights` of shape (blocks, pairs of predictors, BLOCK)."""
+        dense = np.zeros((self.dense.shape[1],) * 2)
+        entries = []
+        for pair, (k, m) in enumerate(weight_pairs(len(self.sparse))):
+            weight = weights[:, pair]
+            if k != m and not weight.any():
+                continue
+            dense[self._span(k), self._span(m)] = product = self._dense_product(k, m, weight)
+            dense[self._span(m), self._span(k)] = product.T
+            if self.sparse[k].nnz or self.sparse[m].nnz:
+                entries += self._sparse_products(k, m, weight.ravel()[: self.rows])
+        if self.columns == len(dense):
+            return dense
+        entries.append(_entries(dense, 0, 0))
+        value, row, column = map(np.concatenate, zip(*entries, strict=True))
+        return sp.csr_array((value, (row, column)), shape=(self.columns, self.columns))
+
+    def _span(self, predictor: int) -> slice:
+        return slice(self.dense_start[predictor], self.dense_start[predictor + 1])
+
+    def _scaled(self, predictor: int, blocks: slice, scale: np.ndarray | float) -> np.ndarray:
+        """Some blocks of a predictor's dense columns times `scale`, as (columns, rows)."""
+        part = self.dense[blocks, self._span(predictor)].transpose(1, 0, 2)
+        return np.multiply(part, scale, order="C").reshape(len(part), part.shape[1] * BLOCK)
+
+    def _dense_product(self, k: int, m: int, weight: np.ndarray) -> np.ndarray:
+        total = np.zeros((np.diff(self.dense_start)[k], np.diff(self.dense_start)[m]))
+        for first in range(0, len(self.dense), _CHUNK // BLOCK):
+            blocks = slice(first, first + _CHUNK // BLOCK)
+            if k == m:
+                half = self._scaled(k, blocks, np.sqrt(np.maximum(weight[blocks], 0)))
+                total += half @ half.T  # NumPy sees the transpose and uses a symmetric product
+            else:
+                total += self._scaled(k, blocks, weight[blocks]) @ self._scaled(m, blocks, 1.0).T
+        return total
+
+    def _sparse_products(self, k: int, m: int, weight: np.ndarray) -> list[tuple]:
+        weighted = {j: (sp.diags_array(weight) @ self.sparse[j]).T for j in {k, m}}
+        both = _entries(weighted[k] @ self.sparse[m], self.sparse_start[k], self.sparse_start[m])
+        mirrored = [] if k == m else [both]
+        for sparse, dense in {(k, m), (m, k)}:
+            columns = self._scaled(dense, slice(None), 1.0)[:, : self.rows]
+            product = weighted[sparse] @ columns.T
+            mirrored.append(_entries(product, self.sparse_start[sparse], self.dense_start[dense]))
+        mirrors = [(value, column, row) for value, row, column in mirrored]
+        return [*mirrored, *mirrors, *([both] if k == m else [])]
+
+
+def _entries(matrix: np.ndarray | sp.sparray, first_row: int, first_column: int) -> tuple:
+    part = sp.coo_array(matrix)
+    return part.data, part.row + first_row, part.col + first_column
+
+
+def _in_blocks(columns: Sequence[np.ndarray], rows: int) -> np.ndarray:
+    blocks = np.zeros((-(-rows // BLOCK), len(columns), BLOCK))
+    # A chunk of rows at a time, so that a row-major source is read from memory once.
+    for first in range(0, rows, _CHUNK):
+        whole, rest = divmod(min(_CHUNK, rows - first), BLOCK)
+        block, last = first // BLOCK, first + whole * BLOCK
+        for position, column in enumerate(columns):
+            blocks[block : block + whole, position] = column[first:last].reshape(whole, BLOCK)
+            if rest:
+                blocks[-1, position, :rest] = column[last:]
+    return blocks
+
+
+def _distinct_rows(
+    dense: Sequence[np.ndarray], sparse: Sequence[sp.csr_array]
+) -> tuple[np.ndarray | None, np.ndarray]:
+    """One index for each distinct row and how often it occurs; no indices if few rows repeat."""
+    rows = sparse[0].shape[0]
+    unmerged = None, np.broadcast_to(1.0, rows)
+
+    def groups(subset: slice) -> np.ndarray:
+        rng = np.random.default_rng(0)
+        with np.errstate(all="ignore"):
+            key = sum(rng.random() * np.clip(column[subset], -1e9, 1e9) for column in dense)
+            key += sum((m @ rng.random(m.shape[1]))[subset] for m in sparse)
+        return pd.factorize(key, use_na_sentinel=False)[0]
+
+    if rows <= BLOCK:
+        return unmerged
+    if rows > 2 * _MERGE_SAMPLE:
+        sample = groups(slice(None, None, rows // _MERGE_SAMPLE))
+        if sample.max() > 0.995 * len(sample):
+            return unmerged
+    group = groups(slice(None))
+    if group.max() >= _MERGE_BELOW * rows:
+        return unmerged
+    kept = np.empty(group.max() + 1, dtype=int)
+    kept[group] = np.arange(rows)
+    # Equal keys only suggest equal rows: a row that differs from its group's stands alone.
+    twin = kept[group]
+    differs = np.zeros(rows, dtype=bool)
+    for column in dense:
+        differs |= column != column[twin]
+    for matrix in sparse:
+        if matrix.nnz:
+            differs |= np.diff((matrix != matrix[twin]).indptr) > 0
+    counts = np.bincount(group[~differs], minlength=len(kept))
+    alone = np.flatnonzero(differs)
+    return np.concatenate([kept, alone]), np.concatenate([counts, np.ones(len(alone))])

@@ -1,0 +1,1 @@
+"""The sampler proper: it knows a `Structure`, and nothing of PyMC."""

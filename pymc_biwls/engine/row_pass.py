@@ -1,0 +1,187 @@
+"""One pass over a likelihood's rows: predictors, row mathematics and scores, block by block."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+
+from pymc_biwls import design as design_module
+from pymc_biwls.design import BLOCK, weight_pairs
+from pymc_biwls.families import SOURCE_FILES
+from pymc_biwls.families.base import Family
+from pymc_biwls.native.internals import define
+from pymc_biwls.native.routine import Routine, loop, source_digest, summing
+from pymc_biwls.native.scalar_code import ScalarCode
+from pymc_biwls.structure import Likelihood
+
+# What a pass computes, each including those before it. Inner sub-steps need only the gradient.
+GRADIENT, VALUE, WEIGHTS = range(3)
+
+
+def bind_pass(
+    likelihood: Likelihood,
+    blocks: range,
+    wanted: np.ndarray,
+    multipliers: np.ndarray,
+    scores: np.ndarray,
+    log_f: np.ndarray,
+    weights: np.ndarray,
+) -> Routine:
+    """A routine that adds some blocks' sums to the columns' `scores`, `log_f[0]` and `weights`."""
+    family, design = likelihood.family, likelihood.design
+    outcomes, predictors = design.outcomes.shape[1] - 1, len(design.is_shared)
+    digest = source_digest(__file__, design_module.__file__, *SOURCE_FILES)
+    key = f"{family.name} {family.link} {family.key} {design.is_shared} {outcomes} {digest}"
+    arrays = [wanted, np.array([blocks.start, blocks.stop, design.rows])]
+    arrays += [design.dense, design.dense_start, design.outcomes.reshape(len(design.dense), -1)]
+    arrays += [design.entry_start, design.entry_slot, design.entry_column, design.entry_value]
+    arrays += [multipliers, scores, log_f, weights.reshape(len(weights), -1)]
+    arrays += [_aligned_zeros((2 * predictors + 1) * BLOCK)]
+    return Routine("rows", key, partial(_build, family, design.is_shared, outcomes), arrays)
+
+
+def _aligned_zeros(size: int) -> np.ndarray:
+    room = np.zeros(size + 8)
+    return room[-room.ctypes.data // 8 % 8 :][:size]
+
+
+def _row_loop(
+    inputs: dict[Variable, str], shared: list[Variable], stores: dict[str, Variable]
+) -> Callable:
+    """A function that runs one statement for each of `stores` on the rows of a block."""
+    code = ScalarCode(inputs, list(stores.values()), fixed=shared)
+    body = [*code.in_loop, *map("{} {}".format, stores, code.results)]
+    lines = ["def rows(count, work, data, weights):", *code.before_loop, "for i in range(count):"]
+    source = "\n    ".join([*lines, *(f"    {statement}" for statement in body)])
+    return loop(define(source, "rows", code.names))
+
+
+def _build(family: Family, is_shared: tuple[bool, ...], outcome_count: int) -> Callable:
+    # `work` holds a block of each predictor, then of each score, then of the log density.
+    predictors = len(is_shared)
+    etas = [pt.dscalar() for _ in is_shared]
+    count, *outcomes = data = [pt.dscalar() for _ in range(1 + outcome_count)]
+    inputs = {
+        eta: f"work[{k * BLOCK}{'' if is_shared[k] else ' + i'}]" for k, eta in enumerate(etas)
+    }
+    inputs |= {column: f"data[{k * BLOCK} + i]" for k, column in enumerate(data)}
+    shared = [eta for eta, flag in zip(etas, is_shared, strict=True) if flag]
+    row = family.row(*etas, *outcomes)
+
+    def stores(statement: str, values: dict[int, Variable]) -> dict[str, Variable]:
+        return {statement.format(k * BLOCK): count * value for k, value in values.items()}
+
+    scores = dict(enumerate(row.scores, predictors))
+    pairs = weight_pairs(predictors)
+    weights = {pairs.index(pair): weight for pair, weight in row.weights.items()}
+    gradient_rows, value_rows, weight_rows = (
+        _row_loop(inputs, shared, stores(statement, values))
+        for statement, values in [
+            ("work[{} + i] =", scores),
+            ("work[{} + i] =", scores | {2 * predictors: row.log_density}),
+            ("weights[{} + i] +=", weights),
+        ]
+    )
+
+    @loop
+    def run(
+        wanted: np.ndarray,
+        extent: np.ndarray,
+        dense: np.ndarray,
+        dense_start: np.ndarray,
+        data: np.ndarray,
+        entry_start: np.ndarray,
+        entry_slot: np.ndarray,
+        entry_column: np.ndarray,
+        entry_value: np.ndarray,
+        multipliers: np.ndarray,
+        scores: np.ndarray,
+        log_f: np.ndarray,
+        weights: np.ndarray,
+        work: np.ndarray,
+    ) -> None:
+        residuals = work[predictors * BLOCK :]
+        for block in range(extent[0], extent[1]):
+            count = min(BLOCK, extent[2] - block * BLOCK)
+            padded = (count + 15) & -16  # whole vectors: the design's padding is zero
+            entries = range(np.uint64(entry_start[block]), np.uint64(entry_start[block + 1]))
+            for k in range(predictors):
+                span = dense_start[k], dense_start[k + 1]
+                _predict(dense[block], span, multipliers, work[k * BLOCK :], padded)
+            for entry in entries:
+                work[entry_slot[entry]] += entry_value[entry] * multipliers[entry_column[entry]]
+
+            if wanted[0] == GRADIENT:
+                gradient_rows(count, work, data[block], weights[block])
+            else:
+                value_rows(count, work, data[block], weights[block])
+                log_f[0] += _sum(work[2 * predictors * BLOCK :], count)
+            if wanted[0] == WEIGHTS:
+                weight_rows(count, work, data[block], weights[block])
+
+            for k in range(predictors):
+                span = dense_start[k], dense_start[k + 1]
+                _collect(dense[block], span, residuals[k * BLOCK :], scores, count)
+            for entry in entries:
+                scores[entry_column[entry]] += entry_value[entry] * residuals[entry_slot[entry]]
+
+    return run
+
+
+# Four columns at a time: one column would spend its time on loading and storing the other operand.
+
+
+@summing
+def _predict(
+    block: np.ndarray, span: tuple[int, int], beta: np.ndarray, eta: np.ndarray, count: int
+) -> None:
+    j, stop = span
+    for i in range(count):
+        eta[i] = 0.0
+    while j + 4 <= stop:
+        x0, x1, x2, x3 = block[j], block[j + 1], block[j + 2], block[j + 3]
+        b0, b1, b2, b3 = beta[j], beta[j + 1], beta[j + 2], beta[j + 3]
+        for i in range(count):
+            eta[i] += b0 * x0[i] + b1 * x1[i] + b2 * x2[i] + b3 * x3[i]
+        j += 4
+    while j < stop:
+        x0, b0 = block[j], beta[j]
+        for i in range(count):
+            eta[i] += b0 * x0[i]
+        j += 1
+
+
+@summing
+def _collect(
+    block: np.ndarray, span: tuple[int, int], residual: np.ndarray, scores: np.ndarray, count: int
+) -> None:
+    j, stop = span
+    while j + 4 <= stop:
+        x0, x1, x2, x3 = block[j], block[j + 1], block[j + 2], block[j + 3]
+        s0 = s1 = s2 = s3 = 0.0
+        for i in range(count):
+            s0 += x0[i] * residual[i]
+            s1 += x1[i] * residual[i]
+            s2 += x2[i] * residual[i]
+            s3 += x3[i] * residual[i]
+        scores[j] += s0
+        scores[j + 1] += s1
+        scores[j + 2] += s2
+        scores[j + 3] += s3
+        j += 4
+    while j < stop:
+        x0, s0 = block[j], 0.0
+        for i in range(count):
+            s0 += x0[i] * residual[i]
+        scores[j] += s0
+        j += 1
+
+
+@summing
+def _sum(values: np.ndarray, count: int) -> float:
+    total = 0.0
+    for i in range(count):
+        total += values[i]
+    return total

@@ -1,0 +1,126 @@
+"""Fit the metric and choose the sub-steps, in rounds, for as long as the posterior needs.
+
+Every choice rests on counts and acceptance, never on the clock, so a seed repeats.
+"""
+
+from collections.abc import Generator, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from pymc_biwls.engine.batch import Batch, joined
+from pymc_biwls.engine.chain import MAX_REPEATS, MAX_SUBSTEPS, Chain
+from pymc_biwls.engine.curvature import Curvature, working_model
+from pymc_biwls.engine.fitting import fit_metric
+from pymc_biwls.engine.mode import Mode
+from pymc_biwls.engine.target import Target
+
+_ROUNDS = (24, 48, 96, 192, 384)
+_POINTS_FOR_WEIGHTS = 24
+
+
+def dispersed_start(target: Target, mode: Mode, rng: np.random.Generator) -> np.ndarray:
+    """A point wider than the posterior, so that R-hat has something to find, but not past a wall."""
+    target.use(mode.metric)
+    size, head = target.structure.size, len(target.structure.head)
+    u = rng.standard_normal(size)
+    u[:head] *= 1.5
+    summit = target.at(mode.coordinates)
+    for _ in range(20):
+        if target.at_whitened(u) > summit - u @ u - 5:
+            return target.point.coordinates.copy()
+        u *= 0.7
+    return mode.coordinates
+
+
+class WarmUp:
+    """Adapts `chain` while it is iterated, and yields the draws that it makes on the way."""
+
+    def __init__(
+        self, chain: Chain, curvature: Curvature, target_accept: float | None, at_least: int
+    ) -> None:
+        self._chain, self._curvature, self._at_least = chain, curvature, at_least
+        self._structure, self._target_accept = chain.target.structure, target_accept
+        self._head: list[np.ndarray] = []
+        self._gradients: list[np.ndarray] = []
+
+    def __iter__(self) -> Iterator[Batch]:
+        chain, done = self._chain, 0
+        has_scales = len(self._structure.drivers) > 0
+        chain.scheme = chain.scheme._replace(repeats=1)
+        if has_scales:
+            chain.scheme = chain.scheme._replace(fineness=max(chain.scheme.fineness, 3.0))
+        for number, length in enumerate(_ROUNDS):
+            draws = yield from self._tune_fineness(length)
+            done += length
+            has_room = done + 2 * length <= self._at_least
+            if chain.scheme.substeps < 1.3 and not has_scales and not has_room:
+                return
+            change = self._refit(draws, is_first=number == 0)
+            # An easy posterior needs a rough fit only, and a hard one repays a long warm-up.
+            needed = 20 * chain.scheme.substeps + 100 * has_scales
+            if done >= needed and change < 1.5 and not has_room:
+                break
+        draws = yield from self._tune_fineness(max(48, length // 2) * (2 if has_scales else 1))
+        self._choose_repeats(draws)
+
+    def _target_rejection(self) -> float:
+        if self._target_accept is not None:
+            return 1 - self._target_accept
+        # One more sub-step is worth little beside the fixed cost of a draw on small data, and
+        # doubles the cost of one that needs no more than one.
+        is_small = self._structure.work < 50_000
+        return 0.06 if is_small else 0.15 if self._chain.scheme.fineness < 1.5 else 0.09
+
+    def _tune_fineness(self, length: int) -> Generator[Batch, None, Batch]:
+        """Rejections fall as the square of the fineness: estimate the constant, and solve."""
+        chain, batches = self._chain, []
+        rejections = exposure = 0.0
+        size = max(8, length // 6)
+        for _ in range(length // size):
+            batches.append(chain.advance(size))
+            yield batches[-1]
+            rejection, fineness = 1 - batches[-1].statistic("accept").mean(), chain.scheme.fineness
+            if rejection > 0.7:
+                rejections, exposure, wanted = 0.0, 0.0, 2.5 * fineness
+            else:
+                rejections = 0.8 * rejections + rejection
+                exposure = 0.8 * exposure + fineness**-2
+                wanted = np.sqrt(rejections / exposure / self._target_rejection())
+            wanted = np.clip(wanted, max(1.0, 0.6 * fineness), min(2.5 * fineness, 20 * MAX_SUBSTEPS))
+            chain.scheme = chain.scheme._replace(fineness=float(wanted))
+        return joined(batches)
+
+    def _refit(self, draws: Batch, is_first: bool) -> float:
+        """Refit the metric and the length of a path, and return how far the metric moved."""
+        chain, structure, old = self._chain, self._structure, self._chain.target.metric
+        if is_first:
+            draws = draws.part(slice(draws.draws // 3, None))
+        self._head = [*self._head[-1:], draws.coordinates[:, structure.head]]
+        self._gradients = [*self._gradients[-1:], old.colour_gradient(draws.head_gradients)]
+        head, gradients = np.concatenate(self._head), np.concatenate(self._gradients)
+        if is_first:
+            self._head, self._gradients = [], []
+
+        points = draws.coordinates[:: -max(1, draws.draws // _POINTS_FOR_WEIGHTS)]
+        metric = fit_metric(structure, self._curvature, working_model(chain.target, points))
+        metric, _ = metric.corrected(head, gradients)
+        moved = np.linalg.svd(old.whiten(metric.root.T + old.offset), compute_uv=False)
+        chain.use(metric)
+
+        # A quarter turn decorrelates a coordinate only if the metric has its sd.
+        excess = head.std(axis=0) / np.linalg.norm(metric.root, axis=1)
+        noise = np.sqrt(np.log(2 * len(excess)) / len(head))
+        chain.scheme = chain.scheme._replace(turns=float(np.clip(excess.max() - noise, 1, 8)))
+        return float(2 * np.abs(np.log(moved)).max())
+
+    def _choose_repeats(self, draws: Batch) -> None:
+        """Take several transitions to a draw where one leaves the slowest coordinate correlated."""
+        head = draws.coordinates[:, self._structure.head]
+        centred = head - head.mean(axis=0)
+        spread = np.maximum((centred**2).sum(axis=0), 1e-300)
+        correlation = ((centred[1:] * centred[:-1]).sum(axis=0) / spread).max()
+        correlation -= np.sqrt(np.log(head.shape[1]) / len(head))
+        if correlation > 0.25:
+            repeats = np.ceil(np.log(0.25) / np.log(min(correlation, 0.9)))
+            self._chain.scheme = self._chain.scheme._replace(repeats=int(min(repeats, MAX_REPEATS)))

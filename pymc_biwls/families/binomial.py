@@ -1,0 +1,40 @@
+"""Bernoulli and Binomial outcomes under the logit, probit and complementary log-log links."""
+
+from collections.abc import Callable
+from functools import partial
+
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+
+from pymc_biwls.families.base import Family, Row, register
+from pymc_biwls.families.special import LINKS, Tails
+
+
+def logit_row(eta: Variable, y: Variable, trials: Variable | float = 1.0) -> Row:
+    p = pt.sigmoid(eta)
+    return Row(
+        y * eta - trials * pt.softplus(eta),
+        [y - trials * p],
+        {(0, 0): trials * p * pt.sigmoid(-eta)},
+    )
+
+
+def latent_row(
+    tails: Callable[[Variable], Tails], eta: Variable, y: Variable, trials: Variable | float = 1.0
+) -> Row:
+    at = tails(eta)
+    return Row(
+        y * at.log_below + (trials - y) * at.log_above,
+        [y * at.rate_below - (trials - y) * at.rate_above],
+        {(0, 0): trials * at.rate_below * at.rate_above},
+    )
+
+
+def _predictors(link: Callable[[Variable], Variable], p: Variable) -> list[Variable]:
+    return [link(p)]
+
+
+for _name, (_link, _tails) in LINKS.items():
+    _row = logit_row if _name == "logit" else partial(latent_row, _tails)
+    register("bernoulli", Family("Bernoulli", _name, _row), partial(_predictors, _link))
+    register("binomial", Family("Binomial", _name, _row), partial(_predictors, _link), 1)

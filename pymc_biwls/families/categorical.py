@@ -1,0 +1,73 @@
+"""Outcomes in classes: unordered under the softmax, ordered under a cumulative link."""
+
+from collections.abc import Callable
+from functools import partial, reduce
+
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+
+from pymc_biwls.families.base import Family, Row
+from pymc_biwls.families.special import LINKS, Tails
+
+
+def softmax_row(*arguments: Variable) -> Row:
+    """Takes one predictor for each class, then the count of each class."""
+    classes = len(arguments) // 2
+    etas, counts = arguments[:classes], arguments[classes:]
+    largest, trials = reduce(pt.maximum, etas), pt.add(*counts)
+    odds = [pt.exp(eta - largest) for eta in etas]
+    inverse_total = 1 / pt.add(*odds)
+    p = [value * inverse_total for value in odds]
+    fit = pt.add(*(count * (eta - largest) for count, eta in zip(counts, etas, strict=True)))
+    return Row(
+        fit + trials * pt.log(inverse_total),
+        [count - trials * share for count, share in zip(counts, p, strict=True)],
+        {
+            (k, m): trials * p[k] * (1 - p[k] if k == m else -p[m])
+            for k in range(classes)
+            for m in range(k, classes)
+        },
+    )
+
+
+def ordinal_row(
+    tails: Callable[[Variable], Tails],
+    upper: Variable,
+    width: Variable,
+    position: Variable,
+    count: Variable,
+) -> Row:
+    """The probability F(upper) - F(upper - width), observed `count` times.
+
+    `position` is -1 in the first class and 1 in the last, where the open end is left out and
+    `width` is zero.
+    """
+    high, low = tails(upper), tails(upper - width)
+    first, last = position < 0, position > 0
+    # Take the difference in whichever tail is smaller, where it does not cancel.
+    from_above = last | (~first & (upper - 0.5 * width > 0))
+    log_near = pt.switch(from_above, low.log_above, high.log_below)
+    log_far = pt.switch(from_above, high.log_above, low.log_below)
+    kept = pt.switch(first | last, 1.0, -pt.expm1(log_far - log_near))
+    near_rate = pt.switch(from_above, low.rate_above, high.rate_below) / kept
+    far_rate = pt.switch(from_above, high.rate_above, low.rate_below) * (1 - kept) / kept
+    high_score = pt.switch(from_above, far_rate, near_rate)
+    low_score = -pt.switch(from_above, near_rate, far_rate)
+    # Observed curvatures of the two ends, taken as binary outcomes, plus that of the width.
+    high_weight = pt.switch(last, 0.0, high.rate_below * high.rate_above)
+    low_weight = pt.switch(first, 0.0, low.rate_below * low.rate_above)
+    return Row(
+        count * (log_near + pt.log(kept)),
+        [count * (high_score + low_score), -count * low_score],
+        {
+            (0, 0): count * (high_weight + low_weight),
+            (0, 1): -count * low_weight,
+            (1, 1): count * (low_weight - high_score * low_score),
+        },
+    )
+
+
+SOFTMAX = Family("Categorical", "softmax", softmax_row)
+ORDINAL = {
+    name: Family("Ordinal", name, partial(ordinal_row, tails)) for name, (_, tails) in LINKS.items()
+}

@@ -1,0 +1,70 @@
+"""Poisson and negative binomial counts under the log link, with and without extra zeros."""
+
+from collections.abc import Callable
+from functools import partial
+
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+
+from pymc_biwls.families.base import Family, Row, register
+from pymc_biwls.families.special import bounded_exp, log_gamma_ratio, logit, shape_information
+
+
+def poisson_row(eta: Variable, y: Variable) -> Row:
+    mean = bounded_exp(eta)
+    return Row(y * eta - mean, [y - mean], {(0, 0): mean})
+
+
+def negative_binomial_row(eta: Variable, log_alpha: Variable, y: Variable) -> Row:
+    alpha = bounded_exp(log_alpha)
+    share, log_excess = pt.sigmoid(eta - log_alpha), pt.softplus(eta - log_alpha)
+    ratio, ratio_slope = log_gamma_ratio(log_alpha, y)
+    alpha_score = ratio_slope + (y + alpha) * share - alpha * log_excess
+    # Half the Gamma limit of the information, and half its one-row estimate, which sparse counts
+    # need: their information is far above that limit's.
+    alpha_weight = share**2 * shape_information(alpha) * alpha / (alpha + 0.5)
+    return Row(
+        ratio + y * eta - (y + alpha) * log_excess,
+        [y - (y + alpha) * share, alpha_score],
+        {
+            (0, 0): alpha * share,
+            (1, 1): 0.5 * (alpha_weight + alpha_score**2 / (1 + abs(alpha_score) / 4)),
+        },
+    )
+
+
+def zero_inflated_row(count_row: Callable[..., Row], logit_psi: Variable, *rest: Variable) -> Row:
+    """With probability psi the count comes from `count_row`, which is exact at zero."""
+    count, is_zero = count_row(*rest), pt.eq(rest[-1], 0)
+    log_odds_of_count = logit_psi + count.log_density
+    from_count = pt.switch(is_zero, pt.sigmoid(log_odds_of_count), 1.0)
+    psi = pt.sigmoid(logit_psi)
+    mixed = pt.switch(is_zero, pt.softplus(log_odds_of_count), log_odds_of_count)
+    weights = {(k + 1, m + 1): from_count * weight for (k, m), weight in count.weights.items()}
+    return Row(
+        mixed - pt.softplus(logit_psi),
+        [from_count - psi, *(from_count * score for score in count.scores)],
+        {(0, 0): 0.5 * (psi * pt.sigmoid(-logit_psi) + (from_count - psi) ** 2), **weights},
+    )
+
+
+def _negative_binomial_predictors(alpha: Variable, p: Variable) -> list[Variable]:
+    return [pt.log(alpha) - logit(p), pt.log(alpha)]
+
+
+register("poisson", Family("Poisson", "log", poisson_row), lambda mean: [pt.log(mean)])
+register(
+    "negative_binomial",
+    Family("NegativeBinomial", "log", negative_binomial_row),
+    _negative_binomial_predictors,
+)
+register(
+    "zero_inflated_poisson",
+    Family("ZeroInflatedPoisson", "log", partial(zero_inflated_row, poisson_row)),
+    lambda psi, mean: [logit(psi), pt.log(mean)],
+)
+register(
+    "zero_inflated_negative_binomial",
+    Family("ZeroInflatedNegativeBinomial", "log", partial(zero_inflated_row, negative_binomial_row)),
+    lambda psi, alpha, p: [logit(psi), *_negative_binomial_predictors(alpha, p)],
+)

@@ -1,0 +1,47 @@
+"""Every name that PyMC, PyTensor or Numba keep private and this package needs.
+
+The version bounds in pyproject.toml exist for this file.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from pymc.step_methods import NUTS, STEP_METHODS
+from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.fg import FunctionGraph
+
+# Loops that allocate nothing run without Numba's reference counting.
+NO_REFERENCE_COUNTS = {"_nrt": False}
+
+
+def define(source: str, name: str, names: dict[str, Any], key: str | None = None) -> Callable:
+    """Define a function from source; with `key`, Numba may cache it in PyTensor's folder."""
+    from pytensor.link.numba.cache import compile_numba_function_src
+
+    scope = names | {"__name__": __name__}  # Numba imports this module when it loads the cache
+    return compile_numba_function_src(source, name, scope, cache_key=key)
+
+
+def jit_graph(graph: FunctionGraph) -> Callable:
+    """PyTensor's own Numba function for a rewritten graph."""
+    from pytensor.link.numba.dispatch.basic import numba_funcify_ensure_cache
+
+    return numba_funcify_ensure_cache(graph)[0]
+
+
+def jit_scalar(node: Apply) -> Callable:
+    """PyTensor's own Numba function for the scalar operation of an Elemwise node."""
+    from pytensor.link.numba.dispatch.basic import numba_funcify
+
+    scalar_node = node.op.make_scalar_node(*node.inputs)
+    return numba_funcify(node.op.scalar_op, node=scalar_node)
+
+
+def suits_gradient_sampler(variable: Variable) -> bool:
+    """Whether PyMC would give this random variable to NUTS, given a gradient."""
+    return max(STEP_METHODS, key=lambda method: method._competence(variable, True)) is NUTS
+
+
+def stored_value(shared: Variable) -> Any:
+    """The very object that a shared variable holds; `pm.set_data` replaces it."""
+    return shared.container.storage[0]

@@ -1,0 +1,209 @@
+"""The sampler's coordinates: the user's value variables, with centred effects standardised.
+
+A variable whose Normal prior depends on other variables is rewritten as mean + scale × z. Centred
+and non-centred models thereby become one, and z's prior needs no graph.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.replace import vectorize_graph
+from pytensor.graph.traversal import ancestors
+
+from pymc_biwls.native.interpreter import Program, evaluate, operation
+from pymc_biwls.recognize.graphs import constant
+from pymc_biwls.recognize.model_graph import ModelGraph
+from pymc_biwls.structure import Block
+
+_LOCATION_SCALE = {"t", "laplace", "cauchy", "logistic"}
+
+
+class Standardisation(NamedTuple):
+    to_value: Callable[[Variable], Variable]
+    from_value: Callable[[Variable], Variable]
+    log_scales: Variable
+    """Broadcast over the variable's elements, these sum to the log Jacobian of `to_value`."""
+
+
+def _shifted(mean: Variable, scale: Variable) -> Standardisation:
+    return Standardisation(
+        lambda z: mean + scale * z, lambda value: (value - mean) / scale, pt.log(scale)
+    )
+
+
+def _correlated(mean: Variable, covariance: Variable) -> Standardisation:
+    while covariance.ndim > 2 and covariance.type.shape[0] == 1:
+        covariance = covariance.owner.inputs[0] if _only_expands(covariance) else covariance[0]
+    factor = _cholesky(covariance)
+
+    def times(matrix: Variable, x: Variable) -> Variable:
+        return x @ matrix.T if matrix.ndim == 2 else (matrix * x[..., None, :]).sum(-1)
+
+    return Standardisation(
+        lambda z: mean + times(factor, z),
+        lambda value: times(pt.linalg.inv(factor), value - mean),
+        pt.log(abs(pt.diagonal(factor, axis1=-2, axis2=-1))),
+    )
+
+
+def _only_expands(variable: Variable) -> bool:
+    return operation(variable) == "DimShuffle" and variable.owner.op.is_left_expand_dims
+
+
+def _cholesky(covariance: Variable) -> Variable:
+    """A lower triangular root: the user's own if they gave `chol=`, which cannot fail."""
+    if operation(covariance) == "Dot" and covariance.ndim == 2:
+        left, right = covariance.owner.inputs
+        is_transpose = operation(right) == "DimShuffle" and right.owner.op.is_matrix_transpose
+        if is_transpose and right.owner.inputs[0] is left and _is_packed_factor(left):
+            return left
+    return pt.linalg.cholesky(covariance)
+
+
+def _is_packed_factor(matrix: Variable) -> bool:
+    """Whether `matrix` is zeros with entries set on and below the diagonal, as LKJ priors give."""
+    if operation(matrix) != "AdvancedIncSubtensor":
+        return False
+    background, _, *indices = matrix.owner.inputs
+    if any(x.owner is None and not isinstance(x, Constant) for x in ancestors([background, *indices])):
+        return False
+    rows, columns = evaluate(indices) if len(indices) == 2 else (0, 1)
+    return bool(np.all(rows >= columns)) and not constant(background).any()
+
+
+def _random_walk(length: int, *parameters: Variable) -> Standardisation:
+    first_mean, first_scale, mean, scale = (parameter.ravel() for parameter in parameters)
+    first, later = _shifted(first_mean, first_scale), _shifted(mean, scale)
+    return Standardisation(
+        lambda z: pt.concatenate([first.to_value(z[:1]), later.to_value(z[1:])]).cumsum(),
+        lambda x: pt.concatenate([first.from_value(x[:1]), later.from_value(x[1:] - x[:-1])]),
+        pt.concatenate([first.log_scales, pt.broadcast_to(later.log_scales, (length - 1,))]),
+    )
+
+
+class Coordinates:
+    """The layout of the sampled variables, their Normal priors, and the way back to the user's.
+
+    Attributes
+    ----------
+    variables
+        The graph input that holds each sampled variable's coordinates.
+    terms
+        For each sampled variable without a Normal or flat prior, its log density in `variables`.
+    log_jacobians
+        Graphs over the model's values that sum to the log Jacobian of the standardisation.
+    """
+
+    def __init__(self, graph: ModelGraph, names: Sequence[str]) -> None:
+        self._graph = graph
+        self._replaced: dict[Variable, Variable] = {}
+        self._from_values: dict[str, Variable] = {}
+        self.blocks: dict[str, Block] = {}
+        self.variables: dict[str, Variable] = {}
+        self.terms: dict[str, Variable] = {}
+        self.standardised: set[str] = set()
+        self.log_jacobians: list[Variable] = []
+        self.given = {name: value for name, value in graph.values.items() if name not in names}
+        size = 0
+        for name in names:
+            shape = graph.values[name].type.shape
+            self.blocks[name] = Block(name, slice(size, size := size + int(np.prod(shape))), shape)
+        self.prior_mean, self.prior_precision = np.zeros(size), np.zeros(size)
+        for name in names:
+            self._add(name)
+
+    def rewrite(self, outputs: Sequence[Variable]) -> list[Variable]:
+        """Graphs over the model's values, as graphs over the coordinates and the given values."""
+        if not self.standardised:
+            return list(outputs)
+        return self._graph.graphs.tidy(outputs, self._replaced)
+
+    def _add(self, name: str) -> None:
+        graph, block = self._graph, self.blocks[name]
+        value = self.variables[name] = graph.values[name]
+        kind, parameters = graph.distributions[name]
+        if graph.transform(name) != ("zerosum" if kind == "zero_sum_normal" else ""):
+            kind = ""
+        elif kind == "zero_sum_normal":
+            kind, parameters = "normal", [pt.zeros(()), *parameters]
+        is_fixed = not any(map(graph.graphs.roots, parameters))
+
+        if kind == "normal" and is_fixed:
+            mean, sigma = (np.broadcast_to(constant(x), block.shape).ravel() for x in parameters)
+            self.prior_mean[block.span] = mean
+            self.prior_precision[block.span] = sigma.astype(float) ** -2
+        elif (change := self._standardisation(value, kind, parameters)) is not None:
+            z = self.variables[name] = value.type(name)
+            self._from_values[name] = change.from_value(value)
+            graph.graphs.point[z] = np.zeros(block.shape, dtype=value.dtype)
+            self.standardised.add(name)
+            (self._replaced[value],) = self.rewrite([change.to_value(z)])
+            self.log_jacobians.append(pt.broadcast_to(change.log_scales, block.shape))
+            if kind in _LOCATION_SCALE:
+                (self.terms[name],) = self.rewrite([graph.terms[name] + change.log_scales])
+            else:
+                self.prior_precision[block.span] = 1.0
+        elif kind != "flat":
+            (self.terms[name],) = self.rewrite([graph.terms[name]])
+
+    def _standardisation(
+        self, value: Variable, kind: str, parameters: list[Variable]
+    ) -> Standardisation | None:
+        if kind == "normal":
+            return _shifted(*parameters)
+        if kind == "multivariate_normal":
+            return _correlated(*parameters)
+        if kind == "gaussian_random_walk":
+            return _random_walk(value.type.shape[0], *parameters)
+        if kind in _LOCATION_SCALE and self._graph.graphs.roots(parameters[-1]):
+            return _shifted(*parameters[-2:])
+        return None
+
+    def given_values(self, point: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """The part of a PyMC point that other steps sample."""
+        return {name: point[value.name] for name, value in self.given.items()}
+
+    def from_point(self, point: Mapping[str, np.ndarray]) -> np.ndarray:
+        """The coordinates of a PyMC point."""
+        values = self._graph.values
+        parts = {name: point[values[name].name] for name in self.blocks}
+        if self.standardised:
+            standardised = self._standardise(*(np.asarray(point[x.name]) for x in values.values()))
+            parts.update(zip(self._from_values, standardised, strict=True))
+        return np.concatenate([np.ravel(part) for part in parts.values()], dtype=float)
+
+    def to_values(
+        self, draws: np.ndarray, given: Mapping[str, np.ndarray]
+    ) -> dict[str, np.ndarray]:
+        """PyMC's value variables by name, each with a leading axis over the rows of `draws`."""
+        values = self._graph.values
+        parts = {
+            name: draws[:, block.span].reshape(len(draws), *block.shape).astype(
+                values[name].dtype, copy=False
+            )
+            for name, block in self.blocks.items()
+        }
+        if self.standardised:
+            restored = self._restore(*parts.values(), *(given[name] for name in self.given))
+            for name, part in zip(self._from_values, restored, strict=True):
+                parts[name] = part.astype(values[name].dtype, copy=False)
+        return {values[name].name: part for name, part in parts.items()}
+
+    @cached_property
+    def _standardise(self) -> Program:
+        return Program(list(self._graph.values.values()), list(self._from_values.values()))
+
+    @cached_property
+    def _restore(self) -> Program:
+        batched = {x: with_batch_axis(x) for x in self.variables.values()}
+        restored = [self._replaced[self._graph.values[name]] for name in self._from_values]
+        inputs = [*batched.values(), *self.given.values()]
+        return Program(inputs, vectorize_graph(restored, batched))
+
+
+def with_batch_axis(variable: Variable) -> Variable:
+    return pt.tensor(dtype=variable.dtype, shape=(None, *variable.type.shape))

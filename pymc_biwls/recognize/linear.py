@@ -1,0 +1,278 @@
+"""Prove that a graph is linear in the coefficients, by walking it over known linear operations.
+
+A small part that is not linear becomes a leaf. One that is as long as the data is `NotLinear`.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import reduce
+
+import numpy as np
+import pytensor.tensor as pt
+import scipy.sparse as sp
+from pytensor.graph.basic import Apply, Variable
+from pytensor.tensor.elemwise import Elemwise
+
+from pymc_biwls.native.interpreter import operation, perform
+from pymc_biwls.recognize.coordinates import Coordinates
+from pymc_biwls.recognize.forms import ONE, Form, Term, atoms_of, concatenated, total
+from pymc_biwls.recognize.graphs import Graphs, constant, data_in, pending_nodes
+from pymc_biwls.recognize.quantities import Quantities
+
+GATHERS = {"DimShuffle", "Subtensor", "AdvancedSubtensor", "AdvancedSubtensor1", "Reshape"}
+GATHERS |= {"Alloc", "ExtractDiag", "Repeat", "JoinDims", "SplitDims"}
+"""Operations that only rearrange their first input."""
+
+_UPDATES = {"IncSubtensor", "AdvancedIncSubtensor", "AdvancedIncSubtensor1"}
+_DOTS = {"Dot", "StructuredDot", "TrueDot"}
+
+
+class NotLinear(Exception):
+    """A part of the graph is neither linear nor small. The message names the operation."""
+
+
+class ProductOfCoefficients(NotLinear):
+    """Two signed coefficients are multiplied, which makes the posterior multimodal."""
+
+
+def rearranged(node: Apply, array: np.ndarray) -> np.ndarray:
+    """A gathering node's output when its first input is `array`, whatever the dtype."""
+    arguments = [array, *map(constant, node.inputs[1:])]
+    if operation(node.outputs[0]) == "Alloc":
+        return np.broadcast_to(array, tuple(map(int, arguments[1:])))
+    return np.asarray(perform(node, arguments)[0]).astype(array.dtype, copy=False)
+
+
+class LinearReader:
+    """Reads graphs as forms, for a likelihood of `rows` rows."""
+
+    def __init__(
+        self, graphs: Graphs, coordinates: Coordinates, quantities: Quantities, rows: int
+    ) -> None:
+        self.graphs, self._quantities, self._rows = graphs, quantities, rows
+        self.sampled = frozenset(coordinates.variables.values())
+        self._forms: dict[Variable, Form | NotLinear | None] = {}
+        self._bundled: dict[Variable, np.ndarray] = {}
+        # The signed (Normal, flat or standardised) variables in which each node is linear
+        self._signed: dict[Variable, frozenset] = {}
+        self._curved: set[Variable] = set()
+        for name, variable in coordinates.variables.items():
+            block = coordinates.blocks[name]
+            numbers = np.arange(block.span.start, block.span.stop) + 1
+            self._forms[variable] = Form.of_atoms(atoms_of(ONE, numbers), block.shape)
+            if name not in coordinates.terms or name in coordinates.standardised:
+                self._signed[variable] = frozenset([variable])
+
+    def form(self, variable: Variable) -> Form:
+        """The form of `variable`; raises `NotLinear` if it has none."""
+        if not self.graphs.roots(variable):
+            return Form.fixed(constant(variable))
+        if self.sampled.isdisjoint(self.graphs.roots(variable)):
+            return self._quantities.leaf(variable, self.graphs.shape(variable))
+        for node in pending_nodes([variable], self._forms):
+            for output in node.outputs:
+                self._forms[output] = self._attempt(output)
+        found = self._forms[variable]
+        if isinstance(found, NotLinear):
+            raise found
+        return found or self._leaf(variable)
+
+    def has_form(self, variable: Variable) -> bool:
+        try:
+            self.form(variable)
+        except ProductOfCoefficients:
+            raise
+        except NotLinear:
+            return False
+        return True
+
+    def is_linear(self, variable: Variable) -> bool:
+        """Whether `variable` has a form that needs no leaf or product of sampled variables."""
+        return self.has_form(variable) and variable not in self._curved
+
+    def _attempt(self, variable: Variable) -> Form | NotLinear | None:
+        """None stands for a leaf, which is made only if something linear goes on to use it."""
+        if self.sampled.isdisjoint(self.graphs.roots(variable)):
+            return None
+        node, name = variable.owner, operation(variable)
+        rule = self._rule(node, name) if isinstance(variable.type, pt.TensorType) else None
+        if rule is None or not self._curved.isdisjoint(node.inputs):
+            self._curved.add(variable)
+        if rule is None:
+            failures = (self._forms.get(x) for x in node.inputs)
+            return next((x for x in failures if isinstance(x, NotLinear)), None)
+        self._signed[variable] = frozenset().union(*(self._signed.get(x, ()) for x in node.inputs))
+        try:
+            with np.errstate(all="ignore"):
+                return rule(node)
+        except NotLinear as failure:
+            return failure
+
+    def _rule(self, node: Apply, name: str) -> Callable[[Apply], Form] | None:
+        varies = [bool(self.graphs.roots(x)) for x in node.inputs]
+        if not node.outputs[0].dtype.startswith("float"):
+            return None
+        is_batched = hasattr(node.op, "core_op")
+        if name in GATHERS and not any(varies[1:]) and not is_batched:
+            return self._gather
+        if name in _UPDATES and not any(varies[2:]) and not is_batched:
+            return self._update
+        if name == "Switch" and not varies[0]:
+            return self._switch
+        if name == "CumOp" and node.op.mode == "add" and node.inputs[0].ndim == 1:
+            return self._cumulative_sum
+        if name == "Cholesky" and node.op.__dict__.get("core_op", node.op).lower:
+            return self._triangle
+        if name in _DOTS:
+            return self._dot
+        rules: dict[str, Callable[[Apply], Form]] = {
+            "Add": lambda node: total([self._operand(x) for x in node.inputs]),
+            "Sub": lambda node: total(
+                [self._operand(node.inputs[0]), self._operand(node.inputs[1]).scaled(-1)]
+            ),
+            "Neg": lambda node: self.form(node.inputs[0]).scaled(-1),
+            "Cast": lambda node: self.form(node.inputs[0]),
+            "Mul": lambda node: self._multiply(node.out, node.inputs),
+            "TrueDiv": lambda node: self._multiply(node.out, [node.inputs[0], _inverse(node.inputs[1])]),
+            "Sum": self._sum,
+            "Join": self._join,
+            "MakeVector": self._join,
+        }
+        return rules.get(name)
+
+    def _leaf(self, variable: Variable) -> Form:
+        node, shape = variable.owner, self.graphs.shape(variable)
+        if self._rows > 1 and any(length >= self._rows for length in shape):
+            if isinstance(node.op, Elemwise) and (moved := self._before_index(node)) is not None:
+                return self.form(moved)
+            sizes = (np.shape(constant(data)) for data in data_in([variable]))
+            if any(length >= self._rows for size in sizes for length in size):
+                raise NotLinear(operation(variable))
+        return self._quantities.leaf(variable, shape)
+
+    def _before_index(self, node: Apply) -> Variable | None:
+        """f(x[index]) as f(x)[index], which is a small leaf where the first is not."""
+        if len(node.inputs) == 1 and operation(node.inputs[0]).startswith("AdvancedSubtensor"):
+            gather = node.inputs[0].owner
+            return gather.op(node.op(gather.inputs[0]), *gather.inputs[1:])
+        return None
+
+    def _bundle(self, variable: Variable) -> np.ndarray:
+        if variable not in self._bundled:
+            self._bundled[variable] = self._quantities.bundle(self.form(variable))
+        return self._bundled[variable]
+
+    def _compact(self, variable: Variable) -> Form:
+        """The form of `variable` with one atom for each element, ready to be repeated."""
+        form = self.form(variable)
+        if not form.terms or not form.size:
+            return form
+        return replace(Form.of_atoms(self._bundle(variable), form.shape), offset=form.offset)
+
+    def _operand(self, variable: Variable) -> Form:
+        form = self.form(variable)
+        is_wide = sum(len(term.atoms) for term in form.terms) > 1
+        return self._compact(variable) if form.size == 1 and is_wide else form
+
+    def _gather(self, node: Apply) -> Form:
+        form = self.form(node.inputs[0])
+        index = rearranged(node, form.positions())
+        is_repeating = index.size > form.size and operation(node.out) != "Alloc"
+        return (self._compact(node.inputs[0]) if is_repeating else form).take(index)
+
+    def _join(self, node: Apply) -> Form:
+        forms = [self.form(x) for x in node.inputs]
+        starts = np.cumsum([0, *(form.size for form in forms)])
+        parts = [form.positions() + start for form, start in zip(forms, starts, strict=False)]
+        index = np.concatenate(parts, node.op.axis) if parts[0].ndim else np.array(parts)
+        return concatenated(forms).take(index)
+
+    def _update(self, node: Apply) -> Form:
+        old, new = self.form(node.inputs[0]), self.form(node.inputs[1])
+        indices = [constant(x) for x in node.inputs[2:]]
+        target = np.asarray(_indexed(node, old.positions(), indices))
+        new = new.broadcast(target.shape)
+        if node.op.set_instead_of_inc:
+            source = np.arange(old.size)
+            source[target.ravel()] = old.size + np.arange(new.size)
+            return concatenated([old, new]).take(source.reshape(old.shape))
+        return total([old, new.added_into(target, old.shape)])
+
+    def _switch(self, node: Apply) -> Form:
+        shape = self.graphs.shape(node.out)
+        branches = [self.form(x).broadcast(shape) for x in node.inputs[1:]]
+        index = branches[0].positions() + np.where(constant(node.inputs[0]), 0, branches[0].size)
+        return concatenated(branches).take(index)
+
+    def _triangle(self, node: Apply) -> Form:
+        self._curved.add(node.out)
+        factor = self._leaf(node.out)
+        return factor.scaled(np.tri(factor.shape[-1]))
+
+    def _cumulative_sum(self, node: Apply) -> Form:
+        form = self.form(node.inputs[0])
+        return form.mapped(sp.csr_array(np.tri(form.size)), form.shape)
+
+    def _sum(self, node: Apply) -> Form:
+        (summand,) = node.inputs
+        axes = range(summand.ndim) if node.op.axis is None else node.op.axis
+        return self.form(summand).summed(list(axes))
+
+    def _multiply(self, result: Variable, operands: list[Variable]) -> Form:
+        varying = [x for x in operands if self.graphs.roots(x)]
+        fixed = [np.asarray(constant(x), dtype=float) for x in operands if x not in varying]
+        form = self._product(result, varying, [self._operand(x) for x in varying])
+        return form.scaled(reduce(np.multiply, fixed)) if fixed else form
+
+    def _product(self, result: Variable, operands: list[Variable], forms: list[Form]) -> Form:
+        """The operand with signed coefficients, or else the largest, is scaled by the others."""
+        if len(operands) == 1:
+            return forms[0]
+        self._curved.add(result)
+        signed = [self._signed[x] for x in operands if self._signed.get(x)]
+        if len(signed) > 1:
+            kind = ProductOfCoefficients if len(set(signed)) > 1 else NotLinear
+            raise kind(operation(result))
+
+        def rank(position: int) -> tuple[bool, int]:
+            variable = operands[position]
+            coefficients = sum(self.graphs.size(x) for x in self.graphs.roots(variable) & self.sampled)
+            return bool(self._signed.get(variable)), coefficients
+
+        first, *scales = (forms[i] for i in sorted(range(len(forms)), key=rank, reverse=True))
+        return reduce(lambda form, scale: self._quantities.product(scale, form), scales, first)
+
+    def _dot(self, node: Apply) -> Form:
+        left, right = node.inputs
+        varies = [bool(self.graphs.roots(x)) for x in node.inputs]
+        if all(varies) or max(left.ndim, right.ndim) > 2:
+            a, b = self.form(left), self.form(right)
+            a = replace(a, shape=(*a.shape, 1))
+            b = replace(b, shape=(*b.shape[:-2], 1, *b.shape[-2:]))
+            if all(varies):
+                product = self._product(node.out, [left, right], [a, b])
+            else:
+                form, fixed = (a, b) if varies[0] else (b, a)
+                product = form.scaled(np.broadcast_to(fixed.offset, fixed.size).reshape(fixed.shape))
+            return product.summed([len(product.shape) - 2])
+
+        variable, data = (left, constant(right).T) if varies[0] else (right, constant(left))
+        matrix = sp.csr_array(data, dtype=float) if sp.issparse(data) else data
+        form = self.form(variable)
+        repeats = form.size // max(matrix.shape[1], 1)
+        if repeats != 1:
+            pair = (sp.eye_array(repeats), matrix) if varies[0] else (matrix, sp.eye_array(repeats))
+            matrix = sp.csr_array(sp.kron(*pair, format="csr"))
+        shape = self.graphs.shape(node.out)
+        return Form(shape, (Term(matrix, self._bundle(variable)),), form.mapped_offset(matrix))
+
+
+def _inverse(variable: Variable) -> Variable:
+    return pt.reciprocal(variable.astype("float64"))
+
+
+def _indexed(node: Apply, array: np.ndarray, indices: list[np.ndarray]) -> np.ndarray:
+    """The part of `array` that an updating node writes to."""
+    from pytensor.tensor.subtensor import unflatten_index_variables
+
+    return array[tuple(unflatten_index_variables(indices, node.op.idx_list))]

@@ -1,0 +1,143 @@
+"""A PyMC model's terms and distributions, as plain tensor graphs over its value variables."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pytensor.tensor as pt
+from pymc import Model
+from pytensor.graph.basic import Variable
+from pytensor.graph.replace import clone_replace
+from pytensor.graph.rewriting.utils import rewrite_graph
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.random.op import RandomVariable, RNGConsumerOp
+
+from pymc_biwls.errors import UnsupportedModelError
+from pymc_biwls.native.interpreter import operation
+from pymc_biwls.recognize.graphs import Graphs, constant
+
+
+class Distribution(NamedTuple):
+    name: str
+    parameters: list[Variable]
+
+
+class ModelGraph:
+    """Everything is keyed by the name that the user gave the variable or Potential.
+
+    Attributes
+    ----------
+    values
+        A tensor input for each free variable's value variable, in the model's order.
+    terms
+        PyMC's own log density of each variable, element by element, and each Potential.
+    observed
+        The observed values.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.initial_point = start = model.initial_point(random_seed=0)
+        self.value_variables = {rv.name: model.rvs_to_values[rv] for rv in model.free_RVs}
+        self.values = {
+            name: pt.tensor(value.name, dtype=value.dtype, shape=start[value.name].shape)
+            for name, value in self.value_variables.items()
+        }
+        self.graphs = Graphs({value: start[value.name] for value in self.values.values()})
+
+        sources = [*model.free_RVs, *model.observed_RVs, *model.potentials]
+        distributions = {rv.name: _distribution(rv) for rv in model.basic_RVs}
+        parameters = [x for found in distributions.values() for x in found.parameters]
+        observed = [model.rvs_to_values[rv] for rv in model.observed_RVs]
+        graphs = [*model.logp(sum=False), *observed, *model.replace_rvs_by_values(parameters)]
+        tidied = iter(self.tidy(graphs))
+        self.terms = {source.name: next(tidied) for source in sources}
+        self.observed = {rv.name: next(tidied) for rv in model.observed_RVs}
+        self.distributions = {
+            name: Distribution(found.name, [next(tidied) for _ in found.parameters])
+            for name, found in distributions.items()
+        }
+
+    def tidy(self, outputs: list[Variable]) -> list[Variable]:
+        """Graphs over the model's value variables, as plain tensor graphs over `values`."""
+        replaced = {value: self.values[name] for name, value in self.value_variables.items()}
+        reached = list(ancestors(outputs))
+        for variable in reached:
+            if variable.owner and isinstance(variable.owner.op, RNGConsumerOp):
+                outputs = _without_random_shapes(outputs)
+                break
+        if any(map(_has_dims, reached)):
+            outputs, replaced = _without_dims(outputs, replaced), {}
+        return self.graphs.tidy(outputs, replaced)
+
+    def transform(self, name: str) -> str:
+        """The name of a free variable's transform, or nothing."""
+        return getattr(self.model.rvs_to_transforms[self.model[name]], "name", "")
+
+
+def _has_dims(variable: Variable) -> bool:
+    return hasattr(variable.type, "dims")
+
+
+def _without_dims(outputs: list[Variable], values: dict[Variable, Variable]) -> list[Variable]:
+    from pytensor.xtensor.type import as_xtensor  # warns when imported, so only for its users
+
+    named = {
+        old: as_xtensor(new, dims=old.type.dims) if _has_dims(old) else new
+        for old, new in values.items()
+    }
+    tensors = [output.values if _has_dims(output) else output for output in outputs]
+    tensors = clone_replace(tensors, named, rebuild_strict=False)
+    return rewrite_graph(tensors, include=("lower_xtensor",), clone=False)
+
+
+def _without_random_shapes(outputs: list[Variable]) -> list[Variable]:
+    """A log density may mention a random variable for its shape, and for nothing else."""
+    from pymc.pytensorf import resolve_shapes
+
+    shapes = [x for x in ancestors(outputs) if operation(x) in ("Shape", "Shape_i")]
+    outputs = clone_replace(outputs, dict(zip(shapes, resolve_shapes(shapes), strict=True)))
+    for variable in ancestors(outputs):
+        if variable.owner and isinstance(variable.owner.op, RNGConsumerOp):
+            raise UnsupportedModelError(
+                f"The model's log density is itself random, through {variable.owner.op}. "
+                "Exact sampling needs the full data: remove the minibatch or simulator."
+            )
+    return outputs
+
+
+def _distribution(rv: Variable) -> Distribution:
+    """The name and parameters of a distribution that a family or a Normal prior might match."""
+    while operation(rv) in ("XTensorFromTensor", "SpecifyShape"):
+        rv = rv.owner.inputs[0]
+    node, kind = rv.owner, operation(rv)
+    if kind == "XRV":
+        return Distribution(node.op.core_op.name, _aligned_parameters(rv))
+    if kind == "MixtureRV":
+        weights, *components = node.inputs[1:]
+        if [operation(component) for component in components[:1]] == ["DiracDeltaRV"]:
+            point, counts = components[0].owner.inputs[-1], _distribution(components[-1])
+            if len(components) == 2 and not np.any(constant(point)):
+                name = f"zero_inflated_{counts.name}"
+                return Distribution(name, [weights[..., 1], *counts.parameters])
+    if kind == "RandomWalkRV":
+        first, step = (_distribution(part) for part in node.inputs[:2])
+        if first.name == step.name == "normal" and rv.ndim == 1:
+            return Distribution("gaussian_random_walk", [*first.parameters, *step.parameters])
+    if kind == "ZeroSumNormalRV":
+        return Distribution("zero_sum_normal", [node.inputs[2]])
+    # A subclass, or a CustomDist, may borrow a name and change the density.
+    is_stock = type(node.op).__module__.startswith(("pytensor.", "pymc.distributions"))
+    if is_stock and not kind.startswith("CustomDist") and isinstance(node.op, RandomVariable):
+        return Distribution(node.op.name, list(node.op.dist_params(node)))
+    return Distribution(kind.removesuffix("RV"), [])
+
+
+def _aligned_parameters(rv: Variable) -> list[Variable]:
+    """The parameters of a `pymc.dims` distribution, with axes in the order of its own."""
+    aligned = []
+    for parameter in rv.owner.op.dist_params(rv.owner):
+        own = parameter.type.dims
+        missing = [dim for dim in rv.type.dims if dim not in own]
+        order = [*rv.type.dims, *(dim for dim in own if dim not in rv.type.dims)]
+        aligned.append((parameter.expand_dims(missing) if missing else parameter).transpose(*order))
+    return aligned
