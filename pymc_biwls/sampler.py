@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Collection, Iterator, Mapping
-from functools import cache
+from functools import cache, partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -32,6 +32,7 @@ PointType = Mapping[str, np.ndarray]
 _BATCH_WORK = 2e8  # about a twentieth of a second, so that progress and Ctrl-C stay prompt
 _BATCH_NUMBERS = 2**18
 _STUCK_BELOW = 0.05
+_NEGLIGIBLE = 7.0  # a mode with this much less log evidence holds a thousandth of the mass
 
 
 class Options(NamedTuple):
@@ -120,10 +121,14 @@ class Run:
 
     def _own_mode(self, point: PointType) -> Mode:
         """Where there may be several modes, chains search from apart so that R-hat shows them."""
-        start = self._sampler.starts_near(point, self._rng)[2]
-        if self._sampler.structure.is_linear or self._target.at(start) == -np.inf:
-            return find_mode(self._target, self._curvature, [start, self._sampler.mode.coordinates])
-        return find_mode(self._target, self._curvature, [start])
+        shared, search = self._sampler.mode, partial(find_mode, self._target, self._curvature)
+        jittered = self._sampler.starts_near(point, self._rng)[2]
+        if self.given:
+            shared = search([shared.coordinates, jittered])
+        if self._sampler.structure.is_linear or self._target.at(jittered) == -np.inf:
+            return shared
+        own = search([jittered])
+        return own if own.log_evidence > shared.log_evidence - _NEGLIGIBLE else shared
 
     def move_to(self, point: PointType) -> float:
         """Continue from `point`, which another step may have changed; returns its log density."""

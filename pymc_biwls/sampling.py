@@ -14,7 +14,6 @@ from pymc.util import get_random_generator
 from rich.progress import MofNCompleteColumn, Progress
 from xarray import DataTree
 
-from pymc_biwls.engine.batch import Batch
 from pymc_biwls.results import ChainRecord, recorded_variables, to_datatree
 from pymc_biwls.sampler import Proposal, Run, log, one_blas_thread, stuck_message
 from pymc_biwls.step import BIWLSMetropolis
@@ -120,16 +119,18 @@ def sample(
 
     began = time.perf_counter()
     with one_blas_thread(), progress, ThreadPoolExecutor(cores) as pool:
-        futures = [pool.submit(run_chain, number) for number in range(chains)]
+        futures = {pool.submit(run_chain, number) for number in range(chains)}
         try:
-            for future in wait(futures, return_when=FIRST_EXCEPTION).done:
-                future.result()
+            while futures:  # the timeout lets Ctrl-C through on every platform
+                done, futures = wait(futures, timeout=0.1, return_when=FIRST_EXCEPTION)
+                for future in done:
+                    future.result()
         except KeyboardInterrupt:
             log.warning("Sampling was interrupted: returning the draws so far.")
         finally:
             stop.set()
             pool.shutdown(cancel_futures=True)
-    seconds = time.perf_counter() - began
+    seconds = time.perf_counter() - began + sampler.search_seconds
 
     idata = to_datatree(sampler, records, variables, tune, seconds, idata_kwargs or {})
     for accepted in idata["sample_stats"]["accepted"].values:

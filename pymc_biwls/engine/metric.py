@@ -37,9 +37,9 @@ class Metric:
     root: np.ndarray
     conditionals: Conditionals | None
 
-    def whiten(self, head: np.ndarray) -> np.ndarray:
+    def whiten(self, head: np.ndarray, as_difference: bool = False) -> np.ndarray:
         """u for head coordinates, which lie along the last axis."""
-        return _solve_lower(self.root, (head - self.offset).T).T
+        return _solve_lower(self.root, (head if as_difference else head - self.offset).T).T
 
     def whiten_gradient(self, gradient: np.ndarray) -> np.ndarray:
         return gradient @ self.root
@@ -47,13 +47,15 @@ class Metric:
     def colour_gradient(self, gradient: np.ndarray) -> np.ndarray:
         return _solve_lower(self.root, gradient.T, transposed=True).T
 
-    def corrected(self, head: np.ndarray, gradients: np.ndarray) -> tuple["Metric", float]:
-        """This metric refitted to draws of the head and their gradients, and how far it moved.
+    def corrected(self, head: np.ndarray, gradients: np.ndarray) -> "Metric":
+        """This metric refitted to draws of the head and their gradients.
 
         The covariance is the geometric mean of the draws' and of the inverse of the gradients'.
         The two agree for a Gaussian, however few the draws, so the fit adds no noise where the
         metric was right.
         """
+        if not head.size:
+            return self
         u, slopes = self.whiten(head), self.whiten_gradient(gradients)
         centre, mean_slope = u.mean(0), slopes.mean(0)
         u, slopes = u - centre, slopes - mean_slope
@@ -65,12 +67,11 @@ class Metric:
         factor = np.linalg.cholesky(slopes.T @ slopes + prior)
         inverse = lapack.dtrtri(factor, lower=True)[0]
         covariance = inverse.T @ _power(factor.T @ (u.T @ u + prior) @ factor, 0.5) @ inverse
-        change = float(np.abs(np.log(np.linalg.eigvalsh(covariance))).max())
         if basis is not None:
             covariance = np.eye(len(basis)) + basis @ (covariance - np.eye(len(factor))) @ basis.T
         # The mean gradient is zero but for Monte Carlo error, which it shares with the mean.
         offset = self.offset + self.root @ (centre + covariance @ mean_slope)
-        return replace(self, offset=offset, root=self.root @ np.linalg.cholesky(covariance)), change
+        return replace(self, offset=offset, root=self.root @ np.linalg.cholesky(covariance))
 
 
 _PRIOR_DRAWS = 3.0  # how many draws the uncorrected metric is worth
@@ -90,6 +91,8 @@ def _solve_lower(matrix: np.ndarray, right: np.ndarray, transposed: bool = False
 def root_of_inverse(precision: np.ndarray) -> np.ndarray:
     """The lower triangular R with RR' = precision⁻¹, adding a ridge if that is near singular."""
     diagonal = np.diagonal(precision)
+    if not len(diagonal):
+        return precision
     scale = np.where(diagonal > 1e-200, diagonal, 1.0) ** -0.5
     unit = (precision * scale * scale[:, None])[::-1, ::-1]
     for ridge in (0.0, *np.logspace(-14, 2, 9)):

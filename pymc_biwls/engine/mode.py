@@ -23,6 +23,8 @@ _LONGEST_LEAF_STEP = 2.0  # leaves are mostly exponentials, whose linearisation 
 class Mode(NamedTuple):
     coordinates: np.ndarray
     metric: Metric
+    log_evidence: float
+    """Laplace's estimate of the mass around the point, up to a constant."""
 
 
 def find_mode(target: Target, curvature: Curvature, starts: list[np.ndarray]) -> Mode:
@@ -40,14 +42,13 @@ def find_mode(target: Target, curvature: Curvature, starts: list[np.ndarray]) ->
     tolerance = 1e-9 if flat.any() else 0.01 if structure.is_linear else 0.1
     if len(structure.drivers):
         tolerance = max(tolerance, 0.5 + 1e-3 * structure.size)
-    best, best_evidence, last_move = None, -np.inf, np.zeros(structure.size)
+    visited, last_move = [], np.zeros(structure.size)
     for _ in range(_MAX_ITERATIONS):
-        mode = Mode(coordinates, fit_metric(structure, curvature, working_model(target, [coordinates])))
-        target.use(mode.metric)
+        metric = fit_metric(structure, curvature, working_model(target, [coordinates]))
+        target.use(metric)
         height = target.at(coordinates)
-        evidence = height + np.log(np.diagonal(mode.metric.root)).sum()
-        if best is None or evidence > best_evidence:
-            best, best_evidence = mode, evidence
+        mode = Mode(coordinates, metric, height + np.log(np.diagonal(metric.root)).sum())
+        visited = [max([*visited, mode], key=lambda found: found.log_evidence)]
         target.whiten_head()
         u, step = target.point.u.copy(), target.point.gradient.copy()
         if step @ step < tolerance or (moved := _line_search(target, u, step, height)) is None:
@@ -57,11 +58,11 @@ def find_mode(target: Target, curvature: Curvature, starts: list[np.ndarray]) ->
         check_proper(target, coordinates, last_move)
     # A density with no mode, as under more coefficients than rows and an unknown sigma, draws the
     # search into a spike that holds no mass. Laplace's evidence tells.
-    if evidence < best_evidence - 10:
-        return best
+    if mode.log_evidence < visited[0].log_evidence - 10:
+        return visited[0]
     if step @ step < 1:
         offset = mode.metric.offset + mode.metric.root @ step[: len(structure.head)]
-        return Mode(mode.coordinates, replace(mode.metric, offset=offset))
+        return mode._replace(metric=replace(mode.metric, offset=offset))
     return mode
 
 

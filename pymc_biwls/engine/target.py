@@ -111,7 +111,7 @@ class Target:
             coupling = conditionals.coupling
             shared = [*self.structure.effects, conditionals.held, conditionals.head_coupling]
             shared += [coupling.indptr.astype(np.uint64), (coupling.indices + len(head)).astype(np.uint32)]
-            shared += [coupling.data, np.zeros((coupling.shape[0], 2)), np.zeros(len(point.u))]
+            shared += [coupling.data.copy(), np.zeros((coupling.shape[0], 2)), np.zeros(len(point.u))]
             leading = self._is_inverse, head, conditionals.head_centre
             state = point.coordinates, self.values
             there = [bind(transport.colour_effects, *leading, *shared, point.u, *state, point.log_f)]
@@ -155,4 +155,5 @@ def _held_as(value: np.ndarray) -> np.dtype:
 
 def _bind_product(matrix: sp.csr_array, x: np.ndarray, result: np.ndarray) -> Routine:
     indices = matrix.indptr.astype(np.uint64), matrix.indices.astype(np.uint32)
-    return bind(stages.sparse_product, *indices, matrix.data, x, result)
+    # A copy, because SciPy reorders a matrix's entries in place when it sees fit
+    return bind(stages.sparse_product, *indices, matrix.data.copy(), x, result)

@@ -9,13 +9,14 @@ from dataclasses import replace
 import numpy as np
 
 from pymc_biwls.engine.batch import Batch, joined
-from pymc_biwls.engine.chain import MAX_REPEATS, MAX_SUBSTEPS, Chain
+from pymc_biwls.engine.chain import MAX_REPEATS, MAX_SUBSTEPS, Chain, Scheme
 from pymc_biwls.engine.curvature import Curvature, working_model
 from pymc_biwls.engine.fitting import fit_metric
 from pymc_biwls.engine.mode import Mode
 from pymc_biwls.engine.target import Target
 
 _ROUNDS = (24, 48, 96, 192, 384)
+_USUAL_MOST = 360
 _POINTS_FOR_WEIGHTS = 24
 
 
@@ -47,36 +48,31 @@ class WarmUp:
     def __iter__(self) -> Iterator[Batch]:
         chain, done = self._chain, 0
         has_scales = len(self._structure.drivers) > 0
-        chain.scheme = chain.scheme._replace(repeats=1)
-        if has_scales:
-            chain.scheme = chain.scheme._replace(fineness=max(chain.scheme.fineness, 3.0))
+        chain.scheme = Scheme(fineness=3.0 if has_scales else 1.0)
         for number, length in enumerate(_ROUNDS):
             draws = yield from self._tune_fineness(length)
             done += length
-            has_room = done + 2 * length <= self._at_least
-            if chain.scheme.substeps < 1.3 and not has_scales and not has_room:
-                return
             change = self._refit(draws, is_first=number == 0)
             # An easy posterior needs a rough fit only, and a hard one repays a long warm-up.
-            needed = 20 * chain.scheme.substeps + 100 * has_scales
-            if done >= needed and change < 1.5 and not has_room:
+            needed = min(35 * (chain.scheme.substeps - 0.5) + 100 * has_scales, _USUAL_MOST)
+            if done >= max(needed, self._at_least / 2) and change < 0.4 + 0.6 * number:
                 break
-        draws = yield from self._tune_fineness(max(48, length // 2) * (2 if has_scales else 1))
-        self._choose_repeats(draws)
+        if done > _ROUNDS[0]:
+            draws = yield from self._tune_fineness(192 if has_scales else min(length, 96))
+            self._choose_repeats(draws, has_scales)
 
     def _target_rejection(self) -> float:
         if self._target_accept is not None:
             return 1 - self._target_accept
-        # One more sub-step is worth little beside the fixed cost of a draw on small data, and
-        # doubles the cost of one that needs no more than one.
-        is_small = self._structure.work < 50_000
-        return 0.06 if is_small else 0.15 if self._chain.scheme.fineness < 1.5 else 0.09
+        # Rejections gather in the tails, so few are wanted while a sub-step or two avoid them.
+        # Against a wall they fall slowly, and finer paths would cost more than they gain.
+        return float(np.interp(np.log2(self._chain.scheme.fineness), [1.3, 4], [0.04, 0.17]))
 
     def _tune_fineness(self, length: int) -> Generator[Batch, None, Batch]:
         """Rejections fall as the square of the fineness: estimate the constant, and solve."""
         chain, batches = self._chain, []
         rejections = exposure = 0.0
-        size = max(8, length // 6)
+        size = max(8, length // 4)
         for _ in range(length // size):
             batches.append(chain.advance(size))
             yield batches[-1]
@@ -102,25 +98,27 @@ class WarmUp:
         if is_first:
             self._head, self._gradients = [], []
 
-        points = draws.coordinates[:: -max(1, draws.draws // _POINTS_FOR_WEIGHTS)]
+        points = draws.coordinates[:: -max(2, draws.draws // _POINTS_FOR_WEIGHTS)]
         metric = fit_metric(structure, self._curvature, working_model(chain.target, points))
-        metric, _ = metric.corrected(head, gradients)
-        moved = np.linalg.svd(old.whiten(metric.root.T + old.offset), compute_uv=False)
+        metric = metric.corrected(head, gradients)
+        moved = np.linalg.svd(old.whiten(metric.root.T, as_difference=True), compute_uv=False)
         chain.use(metric)
 
         # A quarter turn decorrelates a coordinate only if the metric has its sd.
         excess = head.std(axis=0) / np.linalg.norm(metric.root, axis=1)
-        noise = np.sqrt(np.log(2 * len(excess)) / len(head))
-        chain.scheme = chain.scheme._replace(turns=float(np.clip(excess.max() - noise, 1, 8)))
-        return float(2 * np.abs(np.log(moved)).max())
+        noise = np.sqrt(np.log(2 * len(excess) + 1) / len(head))
+        chain.scheme = chain.scheme._replace(turns=float(np.clip(excess.max(initial=1) - noise, 1, 8)))
+        return float(2 * np.abs(np.log(moved)).max(initial=0))
 
-    def _choose_repeats(self, draws: Batch) -> None:
+    def _choose_repeats(self, draws: Batch, has_scales: bool) -> None:
         """Take several transitions to a draw where one leaves the slowest coordinate correlated."""
         head = draws.coordinates[:, self._structure.head]
         centred = head - head.mean(axis=0)
         spread = np.maximum((centred**2).sum(axis=0), 1e-300)
-        correlation = ((centred[1:] * centred[:-1]).sum(axis=0) / spread).max()
-        correlation -= np.sqrt(np.log(head.shape[1]) / len(head))
-        if correlation > 0.25:
-            repeats = np.ceil(np.log(0.25) / np.log(min(correlation, 0.9)))
-            self._chain.scheme = self._chain.scheme._replace(repeats=int(min(repeats, MAX_REPEATS)))
+        correlation = ((centred[1:] * centred[:-1]).sum(axis=0) / spread).max(initial=0)
+        # Scales have slow tails that a short window misses, so they get no benefit of the doubt.
+        if not has_scales:
+            correlation -= np.sqrt(2 * np.log(head.shape[1] + 1) / len(head))
+        wanted = 0.12 if has_scales else 0.3
+        repeats = np.ceil(np.log(wanted) / np.log(np.clip(correlation, wanted, 0.9)))
+        self._chain.scheme = self._chain.scheme._replace(repeats=int(min(repeats, MAX_REPEATS)))

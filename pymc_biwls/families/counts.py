@@ -40,11 +40,21 @@ def zero_inflated_row(count_row: Callable[..., Row], logit_psi: Variable, *rest:
     from_count = pt.switch(is_zero, pt.sigmoid(log_odds_of_count), 1.0)
     psi = pt.sigmoid(logit_psi)
     mixed = pt.switch(is_zero, pt.softplus(log_odds_of_count), log_odds_of_count)
-    weights = {(k + 1, m + 1): from_count * weight for (k, m), weight in count.weights.items()}
+
+    # The information had we known where each zero came from, less what not knowing loses
+    zero = count_row(*rest[:-1], pt.constant(0.0, dtype="float64"))
+    lost = 0.9 * psi * pt.exp(zero.log_density) * pt.sigmoid(-logit_psi - zero.log_density)
+    known = {(k + 1, m + 1): psi * weight for (k, m), weight in count.weights.items()}
+    known[0, 0] = psi * pt.sigmoid(-logit_psi)
+    slopes = [1.0, *zero.scores]
     return Row(
         mixed - pt.softplus(logit_psi),
         [from_count - psi, *(from_count * score for score in count.scores)],
-        {(0, 0): 0.5 * (psi * pt.sigmoid(-logit_psi) + (from_count - psi) ** 2), **weights},
+        {
+            (k, m): known.get((k, m), 0.0) - lost * slopes[k] * slopes[m]
+            for k in range(len(slopes))
+            for m in range(k, len(slopes))
+        },
     )
 
 

@@ -52,5 +52,5 @@ def _row(template: Variable, inputs: list[Variable], count: int, *arguments: Var
         for m in range(k + 1, count):
             limit = pt.sqrt(weights[k, k] * weights[m, m]) / (count - 1)
             bounded = pt.maximum(pt.minimum(hessian[k][m], limit), -limit)
-            weights[k, m] = pt.switch(pt.isnan(bounded), 0.0, bounded)
+            weights[k, m] = pt.switch(pt.isnan(bounded), 0.0, 0.95 * bounded)
     return Row(log_density, scores, weights)

@@ -16,7 +16,6 @@ import pytensor
 import pytensor.tensor as pt
 from pymc.logprob.utils import local_check_parameter_to_ninf_switch
 from pymc.pytensorf import rewrite_pregrad
-from pytensor.compile.mode import get_mode
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.op import HasInnerGraph, Op
@@ -88,8 +87,9 @@ class Graph:
         stable = FunctionGraph(outputs=[self.output], clone=True, copy_inputs=False)
         in2out(local_check_parameter_to_ninf_switch).rewrite(stable)
         extra_inputs, outputs = derive(rewrite_pregrad(stable.outputs[0]))
-        graph = FunctionGraph([*self.inputs, *extra_inputs], outputs, clone=True)
-        get_mode("NUMBA").excluding("inplace").optimizer.rewrite(graph)
+        graph = pytensor.function(
+            [*self.inputs, *extra_inputs], outputs, mode="NUMBA", on_unused_input="ignore"
+        ).maker.fgraph
 
         inputs = [f"input{i}" for i in range(len(graph.inputs))]
         results = [f"result{i}" for i in range(len(outputs))]
@@ -107,7 +107,7 @@ class Graph:
 
 @numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True)
 def _add(flat: np.ndarray, values: np.ndarray) -> None:
-    for position, value in enumerate(values.flat):
+    for position, value in enumerate(values.ravel()):
         flat[position] += value
 
 

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import toposort
@@ -34,6 +33,13 @@ _RECIPES: dict[str, tuple[str, ...]] = {
     "Expm1": ("expm1({0})",),
     "Log": ("log({0})",),
     "Log1p": ("log1p({0})",),
+    "Pow": (
+        "abs({0})",
+        "log({2})",
+        "select({1} == 0.0, 1.0, exp({1} * {3}))",
+        "0.5 * {1} - np.floor(0.5 * {1})",
+        "select(({0} >= 0.0) | ({5} == 0.0), {4}, select({5} == 0.5, -{4}, nan))",
+    ),
     "GammaLn": ("gammaln({0})",),
     "Psi": ("digamma({0})",),
     "Softplus": (*_DECAY, "log1p_unit({2})", "select({0} > 0.0, {0}, 0.0) + {3}"),
@@ -119,8 +125,9 @@ class ScalarCode:
                 return ("np.trunc({0})",)
             return ("{0} != 0" if is_boolean else "1.0 * {0}",)
         if operation == "Pow" and isinstance(node.inputs[1], Constant):
-            exponent = node.inputs[1].data.item()
-            return (f"{{0}} ** {int(exponent) if np.mod(exponent, 1) == 0 else exponent}",)
+            exponent = float(node.inputs[1].data)
+            if exponent.is_integer() and 0 < exponent < 9:
+                return (" * ".join(["{0}"] * int(exponent)),)
         if operation in _RECIPES:
             return _RECIPES[operation]
         function = f"{operation}_{len(self.names)}"

@@ -1,4 +1,4 @@
-"""Find a point of finite log density, or say which datum rules one out."""
+"""Say which datum rules out a finite log density, if one does."""
 
 import numpy as np
 import scipy.sparse as sp
@@ -12,15 +12,44 @@ from pymc_biwls.recognize.model_graph import ModelGraph
 
 
 def check_data(graph: ModelGraph) -> None:
-    """Raise `InvalidDataError` if some row is impossible at every one of a few points."""
+    """Raise `InvalidDataError` for a row that has a NaN or infinite predictor, or is impossible."""
     for name, term in graph.terms.items():
         if name in graph.values:
             continue
+        _check_finite(name, graph)
         bad = ~np.isfinite(evaluate([term], graph.graphs.point)[0])
         if bad.any():
             bad &= _always_bad(rewrite_graph(term, include=("canonicalize", "stabilize")), graph)
         if bad.any():
-            raise InvalidDataError(_describe(name, graph, np.argwhere(np.atleast_1d(bad))[0]))
+            raise InvalidDataError(_impossible(name, graph, np.argwhere(np.atleast_1d(bad))[0]))
+
+
+def _check_finite(name: str, graph: ModelGraph) -> None:
+    """An infinite bound or offset is fine. One that spoils the log density at zero is not."""
+    term = graph.terms[name]
+    for source in data_in([term]):
+        data = constant(source)
+        data = data.tocoo() if sp.issparse(data) else np.asarray(data)
+        entries = data.data if sp.issparse(data) else data
+        if data.dtype.kind != "f" or entries.size < 2 or np.isfinite(entries).all():
+            continue
+        broken = ~np.isfinite(entries)
+        places = np.transpose(data.coords)[broken] if sp.issparse(data) else np.argwhere(broken)
+        zeros = {x: np.zeros_like(start) for x, start in graph.graphs.point.items()}
+        spoiled = np.atleast_1d(~np.isfinite(evaluate([term], zeros)[0]))
+        axis = data.shape.index(len(spoiled)) if len(spoiled) in data.shape else 0
+        counts = np.full(len(places), spoiled.any())
+        if data.shape[axis] == len(spoiled):
+            counts = spoiled.reshape(len(spoiled), -1).any(axis=1)[places[:, axis]]
+        if counts.any():
+            first = np.flatnonzero(counts)[places[counts, axis].argmin()]
+            is_outcome = source is graph.observed.get(name)
+            role = "The outcome" if is_outcome else "A predictor"
+            raise InvalidDataError(
+                f"{f'The data {source.name!r}' if source.name and not is_outcome else role} of '{name}' has the "
+                f"value {entries[broken][first]} in row {places[first, axis]} "
+                f"(at index {places[first].tolist()}). Drop or impute that row."
+            )
 
 
 def _always_bad(term: Variable, graph: ModelGraph) -> np.ndarray:
@@ -37,27 +66,8 @@ def _always_bad(term: Variable, graph: ModelGraph) -> np.ndarray:
     return bad
 
 
-def _describe(name: str, graph: ModelGraph, index: np.ndarray) -> str:
-    term = graph.terms[name]
-    rows = (graph.graphs.shape(term) or (1,))[0]
+def _impossible(name: str, graph: ModelGraph, index: np.ndarray) -> str:
     observed = graph.observed.get(name)
-    for source in data_in([term]):
-        data = constant(source)
-        data = data.tocoo() if sp.issparse(data) else np.asarray(data)
-        if source is observed or data.dtype.kind != "f" or not data.ndim or data.shape == (1,):
-            continue
-        broken = ~np.isfinite(data.data if sp.issparse(data) else data)
-        places = np.transpose(data.coords)[broken] if sp.issparse(data) else np.argwhere(broken)
-        if rows in data.shape:
-            places = places[places[:, data.shape.index(rows)] == index[0]]
-        if len(places):
-            value = (data.tocsr() if sp.issparse(data) else data)[tuple(places[0])]
-            what = f"The data '{source.name}'" if source.name else "A predictor"
-            row = index[0] if rows in data.shape else places[0][0]
-            return (
-                f"{what} of '{name}' has the value {value} in row {row} "
-                f"(at index {places[0].tolist()}). Drop or impute that row."
-            )
     outcome = ""
     if observed is not None:
         values = np.atleast_1d(constant(observed))

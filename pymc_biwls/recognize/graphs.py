@@ -1,6 +1,6 @@
 """Tidying and inspecting the graphs of a model."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -77,7 +77,7 @@ class Graphs:
             return self.tidy(node.op.inner_outputs, inner)
         key = (node.op, *inputs)
         if key not in self._nodes:
-            self._nodes[key] = node.clone_with_new_inputs(inputs, strict=False)
+            self._nodes[key] = Apply(node.op, inputs, [output.type() for output in node.outputs])
         return self._nodes[key].outputs
 
     def _unique(self, variable: Variable) -> Variable:
@@ -123,7 +123,7 @@ def data_in(outputs: Iterable[Variable]) -> list[Variable]:
     ]
 
 
-def first_operation(outputs: Sequence[Variable], names: Iterable[str], among: Any) -> str | None:
+def first_operation(outputs: Sequence[Variable], names: Collection[str], among: Callable[[Variable], bool] = lambda _: True) -> str | None:
     """The first of the named operations that acts on a variable for which `among` holds."""
     for node in toposort(outputs):
         if (name := operation(node.outputs[0])) in names and among(node.outputs[0]):

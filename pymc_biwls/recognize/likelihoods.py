@@ -1,6 +1,6 @@
 """Read an observed variable or a Potential as a family, its predictors and its outcomes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -24,9 +24,9 @@ from pymc_biwls.recognize.quantities import Quantities
 
 _JUMPS = {"Floor", "Ceil", "Trunc", "RoundHalfToEven", "RoundHalfAwayFromZero", "IntDiv", "Mod"}
 _JUMPS |= {"Argmax", "ArgSortOp", "SearchsortedOp"}
-_COMPARISONS = {"LT", "LE", "GT", "GE", "Sign"}
+_COMPARISONS = {"LT", "LE", "GT", "GE"}
 _WAVES = {"Sin", "Cos", "Tan"}
-_FOLDS = {"Sqr", "Abs", "Pow", "Cosh", "Mul"}
+_FOLDS = {"Sqr", "Abs", "Pow", "Cosh"}
 
 
 class Reading(NamedTuple):
@@ -118,13 +118,13 @@ def _predictor(reader: LinearReader, variable: Variable, allow_leaves: bool) -> 
     return affine_form(reader, variable, with_leaves=True)
 
 
-def _refuse_lookalikes(reader: LinearReader, parameters: list[Variable], is_sampled: partial) -> None:
+def _refuse_lookalikes(reader: LinearReader, parameters: list[Variable], is_sampled: Callable[[Variable], bool]) -> None:
     """A parameter that jumps or oscillates from row to row belongs to no regression."""
 
     def varies_by_row(variable: Variable) -> bool:
         return is_sampled(variable) and reader.graphs.size(variable) > 1
 
-    if found := first_operation(parameters, _COMPARISONS - {"Sign"} | _WAVES, varies_by_row):
+    if found := first_operation(parameters, _COMPARISONS | _WAVES, varies_by_row):
         raise NotLinear(found)
 
 
@@ -151,7 +151,7 @@ def _read_generic(name: str, reader: LinearReader, term: Variable, shape: tuple[
     if not forms:
         raise NotLinear(operation(term))
     if not _has_one_peak(row.output, list(forms), dict(zip(data, outcomes, strict=True))):
-        raise NotLinear(first_operation([row.output], _WAVES | _FOLDS, bool) or operation(term))
+        raise NotLinear(first_operation([row.output], _WAVES | _FOLDS) or operation(term))
     family = generic_family(name, row.output.astype("float64"), list(forms), list(data))
     return Reading(family, predictors, outcomes)
 

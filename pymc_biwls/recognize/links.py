@@ -12,7 +12,7 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
 from pymc_biwls.native.interpreter import evaluate, operation
-from pymc_biwls.recognize.forms import Form, total
+from pymc_biwls.recognize.forms import ONE, Form, split, total
 from pymc_biwls.recognize.linear import LinearReader, NotLinear
 from pymc_biwls.recognize.pointwise import Pointwise
 
@@ -29,7 +29,10 @@ def is_sum_of_terms(reader: LinearReader, variable: Variable) -> bool:
     if operation(variable) not in ("Add", "Sub"):
         return False
     varying = [x for x in variable.owner.inputs if reader.graphs.roots(x)]
-    return len(varying) > 1 and reader.has_form(variable) and reader.graphs.size(variable) > 1
+    if len(varying) < 2 or not reader.has_form(variable) or reader.graphs.size(variable) == 1:
+        return False
+    # A sum of leaves alone, such as log(p) - log(1 - p), is part of a link.
+    return any((split(term.atoms)[1] != ONE).any() for term in reader.form(variable).terms)
 
 
 def _is_predictor(reader: LinearReader, variable: Variable) -> bool:

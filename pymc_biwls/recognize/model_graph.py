@@ -39,7 +39,7 @@ class ModelGraph:
         self.initial_point = start = model.initial_point(random_seed=0)
         self.value_variables = {rv.name: model.rvs_to_values[rv] for rv in model.free_RVs}
         self.values = {
-            name: pt.tensor(value.name, dtype=value.dtype, shape=start[value.name].shape)
+            name: pt.tensor(name=value.name, dtype=value.dtype, shape=start[value.name].shape)
             for name, value in self.value_variables.items()
         }
         self.graphs = Graphs({value: start[value.name] for value in self.values.values()})

@@ -1,0 +1,31 @@
+BIN := .venv/bin
+READY := .venv/ready
+
+.PHONY: demo test lint benchmark validate notebooks
+
+demo: $(READY)
+	$(BIN)/python -m pymc_biwls.benchmark --cases pima --samplers biwls metropolis --seeds 1
+
+test: $(READY)
+	$(BIN)/pytest -q -n 2 --dist worksteal
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmark: $(READY)
+	$(BIN)/python -m pymc_biwls.benchmark
+
+validate: $(READY)
+	$(BIN)/pytest -q -n 2 -m long
+	$(BIN)/python -m tests.validation.calibration
+	$(BIN)/python -m tests.validation.sweep
+
+notebooks: $(READY)
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter nbconvert --to notebook --execute --inplace \
+		--ExecutePreprocessor.record_timing=False notebooks/*.ipynb
+
+$(READY): pyproject.toml
+	sh .ci/environment
+	touch $@

@@ -1,0 +1,230 @@
+"""The samplers that are compared. Each runs a model once and reports its draws and its time."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pymc as pm
+from pymc.blocking import DictToArrayBijection
+from pymc.stats.convergence import run_convergence_checks
+from xarray import DataTree
+
+from pymc_biwls import BIWLSMetropolis, sample
+
+TUNE = 1000
+"""PyMC's default, which NumPyro gets. The other samplers have their own."""
+
+_NUTPIE_TUNE = 400  # the shorter of its defaults
+_FEWEST_GRADIENTS = 3  # a NUTS iteration that decorrelates takes no fewer
+
+
+class Settings(NamedTuple):
+    draws: int = 1000
+    chains: int = 2
+    cores: int = 2
+    cap: float = 60.0
+    """Seconds of sampling after which a peer is stopped."""
+
+
+class Outcome(NamedTuple):
+    posterior: dict[str, np.ndarray] | None
+    """None if the run was stopped at the cap."""
+    seconds: float
+    """Of sampling, with mode search and warm-up; for a stopped run, the least it could need."""
+    accept: float = np.nan
+
+
+class NotApplicable(Exception):
+    """The sampler is not meant for this model."""
+
+
+def _outcome(idata: DataTree, model: pm.Model, seconds: float) -> Outcome:
+    stats = idata["sample_stats"]
+    rate = next(stats[x] for x in ("accepted", "acceptance_rate", "mean_tree_accept") if x in stats)
+    draws = {rv.name: idata["posterior"][rv.name].values for rv in model.free_RVs}
+    return Outcome(draws, seconds, float(rate.mean()))
+
+
+def _through_pm_sample(
+    make_step: Callable[[pm.Model], Any], model: pm.Model, settings: Settings, seed: int
+) -> Outcome:
+    step, began = make_step(model), []
+
+    def stop_at_cap(trace: Any, draw: Any) -> None:
+        if not began:
+            began.append(time.perf_counter())
+        if time.perf_counter() - began[0] > settings.cap:
+            raise TimeoutError
+
+    is_ours = isinstance(step, BIWLSMetropolis)
+    try:
+        idata = pm.sample(
+            settings.draws,
+            step=step,
+            chains=settings.chains,
+            cores=settings.cores,
+            random_seed=seed,
+            nuts_sampler="pymc",
+            callback=None if is_ours and step.sampler.options.proposal == "auto" else stop_at_cap,
+            quiet=True,
+            model=model,
+        )
+    except TimeoutError:
+        return Outcome(None, settings.cap)
+    search = step.sampler.search_seconds if is_ours else 0.0
+    return _outcome(idata, model, idata["posterior"].attrs["sampling_time"] + search)
+
+
+def _compiled_chains(model: pm.Model, settings: Settings, seed: int) -> Outcome:
+    options = {"chains": settings.chains, "cores": settings.cores, "random_seed": seed}
+    idata = sample(settings.draws, quiet=True, model=model, **options)  # type: ignore[arg-type]
+    return _outcome(idata, model, idata["posterior"].attrs["sampling_time"])
+
+
+def tuned_random_walk(model: pm.Model) -> pm.Metropolis:
+    """One block, with the posterior's covariance times 2.38² / d: what a long tuning would find.
+
+    The covariance comes from a pilot run whose time is not counted, which favours the random walk.
+    """
+    options = {"idata_kwargs": {"include_transformed": True}, "compute_convergence_checks": False}
+    pilot = sample(chains=2, random_seed=0, quiet=True, model=model, **options)  # type: ignore[arg-type]
+    draws = np.hstack([pilot["posterior"][x.name].values.reshape(2000, -1) for x in model.value_vars])
+    covariance = np.atleast_2d(np.cov(draws.T)) * 2.38**2 / draws.shape[1]
+    return pm.Metropolis(S=covariance, blocked=True, model=model)
+
+
+def _nutpie(adaptation: str, model: pm.Model, settings: Settings, seed: int) -> Outcome:
+    import nutpie
+
+    compiled = nutpie.compile_pymc_model(model)
+    began = time.perf_counter()
+    run = nutpie.sample(
+        compiled,
+        draws=settings.draws,
+        chains=settings.chains,
+        cores=settings.cores,
+        seed=seed,
+        adaptation=adaptation,
+        progress_bar=False,
+        blocking=False,
+    )
+    with suppress(TimeoutError):
+        idata = run.wait(timeout=settings.cap)
+        seconds = time.perf_counter() - began
+        run_convergence_checks(idata, model)  # pm.sample would, and the other samplers' calls do
+        return _outcome(idata, model, seconds)
+    idata = run.abort()
+    steps = np.hstack([idata[x]["n_steps"].values for x in ("warmup_sample_stats", "sample_stats")])
+    left = (settings.draws + _NUTPIE_TUNE) * settings.chains - np.count_nonzero(steps > 0)
+    return Outcome(None, settings.cap * (1 + _FEWEST_GRADIENTS * left / max(np.nansum(steps), 1)))
+
+
+def _in_threads(chain: Callable[[int], tuple], settings: Settings) -> tuple[list[tuple] | None, float]:
+    began = time.perf_counter()
+    try:
+        with ThreadPoolExecutor(settings.cores) as pool:
+            return list(pool.map(chain, range(settings.chains))), time.perf_counter() - began
+    except TimeoutError:
+        return None, settings.cap
+
+
+def _until(deadline: float, count: int) -> Any:
+    for number in range(count):
+        if time.perf_counter() > deadline:
+            raise TimeoutError
+        yield number
+
+
+def _plain_logistic(model: pm.Model) -> Any:
+    structure = BIWLSMetropolis(model=model).sampler.structure
+    family = structure.likelihoods[0].family
+    is_plain = len(model.basic_RVs) == 2 and structure.prior_precision.all() and not model.potentials
+    if (family.name, family.link) != ("Bernoulli", "logit") or not is_plain:
+        raise NotApplicable
+    return structure
+
+
+def _numpyro_dense(model: pm.Model, settings: Settings, seed: int) -> Outcome:
+    """Compiled ahead, in runs of 10 iterations, so that neither tracing nor Python is timed."""
+    _plain_logistic(model)
+    import jax
+    from numpyro.infer import NUTS
+    from pymc.sampling.jax import get_jaxified_logp
+
+    start = DictToArrayBijection.map(model.initial_point())
+    shape = model.initial_point()[model.value_vars[0].name].shape
+    logp = get_jaxified_logp(model)
+    kernel = NUTS(potential_fn=lambda x: -logp([x.reshape(shape)]), dense_mass=True)
+    keys = jax.random.split(jax.random.PRNGKey(seed), settings.chains)
+    states = [kernel.init(key, TUNE, start.data + jax.random.uniform(key, start.data.shape) - 0.5) for key in keys]
+
+    def iterate(state: Any, _: None) -> tuple:
+        state = kernel.sample(state, (), {})
+        return state, (state.z, state.accept_prob)
+
+    advance = jax.jit(lambda state: jax.lax.scan(iterate, state, length=10))
+    jax.block_until_ready(advance(advance(states[0])[0]))
+    deadline = time.perf_counter() + settings.cap
+
+    def chain(number: int) -> tuple:
+        state, parts = states[number], []
+        for _ in _until(deadline, (TUNE + settings.draws) // 10):
+            state, part = jax.block_until_ready(advance(state))
+            parts.append(part)
+        return tuple(np.concatenate(column)[TUNE:] for column in zip(*parts, strict=True))
+
+    chains, seconds = _in_threads(chain, settings)
+    if chains is None:
+        return Outcome(None, seconds)
+    draws, accept = map(np.array, zip(*chains, strict=True))
+    return Outcome({model.free_RVs[0].name: draws}, seconds, float(accept.mean()))
+
+
+def _polya_gamma(model: pm.Model, settings: Settings, seed: int) -> Outcome:
+    """Polson, Scott and Windle's Gibbs sampler, on merged rows and with a short burn-in."""
+    from polyagamma import random_polyagamma
+
+    from pymc_biwls.sampler import one_blas_thread
+
+    structure, burn_in = _plain_logistic(model), 100
+    design = structure.likelihoods[0].design
+    if design.entry_value.size or structure.mixing[:, [structure.size]].nnz:
+        raise NotApplicable
+    X = np.hstack(design.dense)[:, : design.rows].T @ structure.mixing[:, : structure.size]
+    counts, y = np.hstack(design.outcomes)[:, : design.rows]
+    pull = X.T @ (counts * (y - 0.5)) + structure.prior_precision * structure.prior_mean
+    deadline = time.perf_counter() + settings.cap
+
+    def chain(number: int) -> tuple:
+        rng, draws = np.random.default_rng([seed, number]), [np.zeros(structure.size)]
+        for _ in _until(deadline, burn_in + settings.draws):
+            half = X * np.sqrt(random_polyagamma(counts, X @ draws[-1], random_state=rng))[:, None]
+            precision = half.T @ half + np.diag(structure.prior_precision)
+            noise = np.linalg.cholesky(precision) @ rng.standard_normal(structure.size)
+            draws.append(np.linalg.solve(precision, pull + noise))
+        return tuple(draws[-settings.draws :])
+
+    with one_blas_thread():
+        chains, seconds = _in_threads(chain, settings)
+    return Outcome(chains and {model.free_RVs[0].name: np.array(chains)}, seconds, 1.0)  # type: ignore[arg-type]
+
+
+SAMPLERS: dict[str, Callable[[pm.Model, Settings, int], Outcome]] = {
+    "sample": _compiled_chains,
+    "biwls": partial(_through_pm_sample, lambda model: BIWLSMetropolis(model=model)),
+    "gamerman": partial(_through_pm_sample, lambda model: BIWLSMetropolis(proposal="gamerman", model=model)),
+    "metropolis": partial(_through_pm_sample, lambda model: pm.Metropolis(model=model)),
+    "metropolis-block": partial(_through_pm_sample, tuned_random_walk),
+    "nuts": partial(_through_pm_sample, lambda model: None),
+    "nutpie": partial(_nutpie, "diag"),
+    "nutpie-low-rank": partial(_nutpie, "low_rank"),
+    "numpyro-dense": _numpyro_dense,
+    "polya-gamma": _polya_gamma,
+}
+OURS = ("sample", "biwls", "gamerman")
+NUTS_SAMPLERS = ("nuts", "nutpie", "nutpie-low-rank", "numpyro-dense")
+PACKAGES = {"nutpie": "nutpie", "nutpie-low-rank": "nutpie", "numpyro-dense": "numpyro", "polya-gamma": "polyagamma"}

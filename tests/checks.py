@@ -1,0 +1,116 @@
+"""Assertions that many tests share. Sampling errors are judged in Monte Carlo errors."""
+
+import arviz_stats
+import numpy as np
+import pymc as pm
+from pytensor.compile.mode import Mode
+
+import pymc_biwls
+from pymc_biwls import BIWLSMetropolis
+from pymc_biwls.engine.target import Target
+
+Z_LIMIT = 4.5  # about one false alarm in 150,000 comparisons
+QUIET = {"progressbar": False, "compute_convergence_checks": False}
+NUMPY = Mode(linker="py", optimizer="fast_compile").including("canonicalize", "stabilize")
+
+
+def through_pm_sample(model, draws=1000, proposal="auto", **kwargs):
+    step = BIWLSMetropolis(model=model, proposal=proposal)
+    options = {"chains": 2, "cores": 1, "random_seed": 1, **QUIET, **kwargs}
+    return pm.sample(draws, step=step, model=model, **options)
+
+
+def through_sample(model, draws=1000, **kwargs):
+    options = {"chains": 2, "random_seed": 1, **QUIET, **kwargs}
+    return pymc_biwls.sample(draws, model=model, **options)
+
+
+def mean_and_error(values):
+    """The mean of (chain, draw) values and its Monte Carlo standard error."""
+    values = np.asarray(values, dtype=float)
+    return values.mean(), arviz_stats.mcse(values, method="mean")
+
+
+def assert_expectation(values, expected, slack=0.0):
+    mean, error = mean_and_error(values)
+    assert abs(mean - expected) < Z_LIMIT * error + slack, f"{mean} ± {error}, not {expected}"
+
+
+def assert_distribution(draws, mean, sd, tails=None, least_ess=0.1):
+    """Compare with exact figures, which may be rounded to about a thousandth of the sd."""
+    draws = np.asarray(draws)
+    assert arviz_stats.ess(draws) > least_ess * draws.size
+    assert_expectation(draws, mean, slack=0.008 * sd)
+    assert_expectation((draws - mean) ** 2, sd**2, slack=0.002 * sd**2)
+    if tails is not None:
+        assert_expectation(draws < tails[0], 0.025, slack=0.004)
+        assert_expectation(draws > tails[1], 0.025, slack=0.004)
+
+
+def exact_summary(grid, log_density):
+    """Mean, sd and 2.5% tails of a density on an even grid."""
+    weights = np.exp(log_density - log_density.max())
+    weights /= weights.sum()
+    mean = weights @ grid
+    tails = np.interp([0.025, 0.975], np.cumsum(weights) - weights / 2, grid)
+    return mean, np.sqrt(weights @ (grid - mean) ** 2), tails
+
+
+def assert_same_posterior(first, second):
+    """Compare two arrays of (chain, draw, ...) in means and variances."""
+    first, second = (np.asarray(x).reshape(*x.shape[:2], -1) for x in (first, second))
+    for a, b in zip(np.moveaxis(first, -1, 0), np.moveaxis(second, -1, 0), strict=True):
+        for power in (1, 2):
+            (x, x_error), (y, y_error) = (mean_and_error((v - a.mean()) ** power) for v in (a, b))
+            assert abs(x - y) < Z_LIMIT * np.hypot(x_error, y_error)
+
+
+def assert_read_exactly(model, spread=0.7, vars=None):
+    """The target is the model's log density up to a constant, and its gradient is right."""
+    sampler = BIWLSMetropolis(vars, model=model).sampler
+    coordinates, size = sampler.coordinates, sampler.structure.size
+    given = coordinates.given_values(sampler.initial_point)
+    target = Target(sampler.structure, given)
+    model_logp = model.compile_logp(mode=NUMPY)
+
+    def flat_values(points):
+        values = coordinates.to_values(points, given).values()
+        return np.hstack([value.reshape(len(points), -1) for value in values])
+
+    rng, differences = np.random.default_rng(0), []
+    for x in sampler.mode.coordinates + spread * rng.standard_normal((3, size)):
+        values = coordinates.to_values(x[None], given)
+        point = sampler.initial_point | {name: value[0, ...] for name, value in values.items()}
+        np.testing.assert_allclose(coordinates.from_point(point), x, atol=1e-7)
+        steps = 1e-4 * np.eye(size)
+        jacobian = (flat_values(x + steps) - flat_values(x - steps)) / 2e-4
+        expected = model_logp(point) + np.linalg.slogdet(jacobian)[1]
+        assert np.isfinite(expected)
+        target.at(x)
+        differences.append((target.point.log_f[0] - expected, abs(expected)))
+    differences, magnitudes = np.transpose(differences)
+    assert np.ptp(differences) < 1e-6 * (1 + magnitudes.max())
+
+    target.use(sampler.mode.metric)
+    u, direction = 0.5 * rng.standard_normal((2, size))
+    rise = target.at_whitened(u + 1e-5 * direction) - target.at_whitened(u - 1e-5 * direction)
+    target.at_whitened(u)
+    np.testing.assert_allclose(target.point.gradient @ direction, rise / 2e-5, rtol=1e-4, atol=1e-4)
+    return sampler
+
+
+def families(sampler):
+    return [(x.family.name, x.family.link) for x in sampler.structure.likelihoods]
+
+
+def logistic_model(X, y, sigma=5):
+    with pm.Model() as model:
+        beta = pm.Normal("beta", 0, sigma, shape=X.shape[1])
+        pm.Bernoulli("y", logit_p=pm.math.dot(X, beta), observed=y)
+    return model
+
+
+def logistic_data(rows=120, columns=3, seed=0):
+    rng = np.random.default_rng(seed)
+    X = np.column_stack([np.ones(rows), rng.standard_normal((rows, columns - 1))])
+    return X, (rng.logistic(size=rows) < X @ rng.normal(0, 0.7, columns)).astype(int)

@@ -1,0 +1,89 @@
+"""The contract that every family keeps."""
+
+from functools import cache
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+from pytensor.graph.replace import vectorize_graph
+from scipy.special import logsumexp
+
+from pymc_biwls import BIWLSMetropolis
+from pymc_biwls.engine.row_pass import WEIGHTS
+from pymc_biwls.engine.target import Target
+from pymc_biwls.native.interpreter import evaluate
+from tests.checks import assert_distribution, assert_read_exactly, exact_summary, families
+from tests.likelihoods import LIKELIHOODS, simulate, small_model
+
+BUILT_IN = [name for name, (_, link, _) in LIKELIHOODS.items() if link != "its own"]
+
+
+@pytest.mark.parametrize("name", LIKELIHOODS)
+def test_read_exactly(name):
+    sampler = assert_read_exactly(small_model(name, rows=40), spread=0.4)
+    assert families(sampler) == [LIKELIHOODS[name][:2]]
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_finite_far_in_the_tails(name):
+    sampler = BIWLSMetropolis(model=small_model(name)).sampler
+    target = Target(sampler.structure, {})
+    for slope in (-150.0, -30.0, 30.0, 150.0):
+        for log_a in (-12.0, 0.0, 25.0):
+            assert np.isfinite(target.at(np.array([slope, log_a]), WEIGHTS))
+            assert np.isfinite(target.weights[0]).all()
+
+
+@cache
+def quadrature(name):
+    """Each parameter's summary, from PyMC's own log density on a grid."""
+    model = small_model(name)
+    axes = {"slope": np.linspace(-6, 7, 131), "log_a": np.linspace(-2.6, 2.6, 53)}
+    points = dict(zip(model.value_vars, pt.dvectors(2), strict=True))
+    logp = vectorize_graph(pm.pytensorf.rewrite_pregrad(model.logp()), points)
+    grids = np.meshgrid(*axes.values(), indexing="ij")
+    (heights,) = evaluate([logp], dict(zip(points.values(), map(np.ravel, grids), strict=True)))
+    heights = np.nan_to_num(heights, nan=-np.inf, neginf=-1e9).reshape(grids[0].shape)
+    return {
+        variable: exact_summary(grid, logsumexp(heights, axis=1 - axis))
+        for axis, (variable, grid) in enumerate(axes.items())
+    }
+
+
+@pytest.mark.parametrize("proposal", ["auto", "gamerman"])
+@pytest.mark.parametrize("name", LIKELIHOODS)
+def test_posterior_matches_quadrature(name, proposal, fit):
+    posterior = fit(small_model(name), 3000, proposal=proposal, var_names=["slope", "log_a"]).posterior
+    for variable, summary in quadrature(name).items():
+        assert_distribution(posterior[variable], *summary, least_ess=0.2 if proposal == "auto" else 0.01)
+
+
+def test_dispersion_with_a_predictor_of_its_own():
+    x = np.linspace(-1, 1, 50)
+    with pm.Model() as model:
+        b = pm.Normal("b", shape=4)
+        y = simulate("normal", x, 1, seed=0)
+        pm.Normal("y", b[0] + b[1] * x, pt.exp(b[2] + b[3] * x), observed=y)
+    assert families(assert_read_exactly(model)) == [("Normal", "identity")]
+
+
+def test_negative_binomial_becomes_poisson():
+    with pm.Model():
+        mean, alpha = pt.exp(pm.Normal("b")), pt.exp(pm.Normal("log_alpha", 0, 0.5))
+        pm.NegativeBinomial("y", mu=mean * np.arange(1, 5), alpha=alpha, observed=[0, 3, 9, 40])
+        sampler = BIWLSMetropolis().sampler
+    target = Target(sampler.structure, {})
+    heights = [target.at(np.array([0.5, x])) + 2 * x**2 for x in (16.0, 20.0, 30.0, 60.0)]
+    np.testing.assert_allclose(heights, heights[-1], atol=1e-4)
+
+
+def test_normal_with_known_sigma_accepts_every_proposal(fit):
+    x = np.linspace(0, 9, 30)
+    with pm.Model() as model:
+        b = pm.Normal("b", 1, 3, shape=2)
+        pm.Normal("y", b[0] + b[1] * x, 2.0, observed=simulate("normal", x, 0.25, seed=0))
+    for proposal in ("auto", "gamerman"):
+        stats = fit(model, proposal=proposal).sample_stats
+        assert stats["accept"].min() > 1 - 1e-9
+        assert stats["accepted"].min() == 1

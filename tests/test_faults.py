@@ -1,0 +1,68 @@
+"""The accuracy tests can fail: each deliberate fault here is caught by one of them."""
+
+import numpy as np
+import pytest
+
+from pymc_biwls import BIWLSMetropolis, UnsupportedModelError, sampler
+from pymc_biwls.engine import chain, kernel, textbook, transition
+from pymc_biwls.recognize import reader
+from tests import test_known_answers, test_step
+from tests.checks import through_sample
+
+
+@pytest.fixture
+def edit_kernel(monkeypatch):
+    """Replace a formula, and have it compiled under a cache key of its own."""
+
+    def edit(name, formula):
+        monkeypatch.setattr(kernel, name, formula)
+        digest = transition.source_digest
+        monkeypatch.setattr(transition, "source_digest", lambda *files: name + digest(*files, __file__))
+        textbook.compiled_formulas.cache_clear()
+
+    yield edit
+    textbook.compiled_formulas.cache_clear()
+
+
+@pytest.mark.parametrize("proposal", ["auto", "gamerman"])
+def test_reverse_density_dropped(edit_kernel, proposal):
+    edit_kernel("log_hastings_ratio", lambda here, there, forward, reverse: there - here - forward + 0 * reverse)
+    with pytest.raises(AssertionError):
+        test_known_answers.test_skewed_posterior_closely(proposal)
+
+
+def test_log_determinant_dropped(edit_kernel):
+    def without_determinant(proposal, beta):
+        return kernel.log_noise_density(proposal.factor.T @ (beta - proposal.mean)).sum()
+
+    edit_kernel("log_proposal_density", without_determinant)
+    with pytest.raises(AssertionError):
+        test_known_answers.test_skewed_posterior_closely("gamerman")
+
+
+def test_stale_state_after_another_step_moved(monkeypatch):
+    monkeypatch.setattr(BIWLSMetropolis, "_fingerprint", staticmethod(lambda point: []))
+    with pytest.raises(AssertionError):
+        test_step.test_beside_another_step("Metropolis", cores=1)
+
+
+def test_prior_term_dropped(monkeypatch):
+    structure = reader.Structure
+    monkeypatch.setattr(reader, "Structure", lambda **parts: structure(**parts | {"other_terms": []}))
+    with pytest.raises(UnsupportedModelError, match="does not have the model's log density"):
+        test_known_answers.test_one_coefficient("potential", through_sample)
+    monkeypatch.setattr(sampler, "verify", lambda *arguments: None)
+    with pytest.raises(AssertionError):
+        test_known_answers.test_one_coefficient("potential", through_sample)
+
+
+def test_adaptation_left_running(monkeypatch):
+    def draw_and_adapt(self, draws):
+        for _ in range(draws):
+            yield (batch := self.chain.advance(1))
+            fineness = self.chain.scheme.fineness * np.exp(0.1 * (0.8 - batch.statistic("accept")[0]))
+            self.chain.scheme = chain.Scheme(max(fineness, 1.0))
+
+    monkeypatch.setattr(sampler.Run, "draw", draw_and_adapt)
+    with pytest.raises(AssertionError):
+        test_step.test_adaptation_ends_with_tuning()

@@ -1,0 +1,53 @@
+"""The joint-distribution test passes for the sampler, and fails when the sampler is broken."""
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+
+from pymc_biwls.engine import target
+from pymc_biwls.native.routine import bind, in_order, loop
+from tests.checks import Z_LIMIT
+from tests.joint_distribution import largest_z
+from tests.likelihoods import LIKELIHOODS, small_model
+
+REPLICATIONS = 150
+
+
+def mixed_model():
+    group = np.arange(24) % 8
+    with pm.Model() as model:
+        effects = pm.Normal("effects", 0, pt.exp(pm.Normal("log_scale", 0, 0.7)), shape=8)
+        observed = pm.Data("observed", np.zeros(24, dtype=int))
+        pm.Binomial("y", 3, logit_p=pm.Normal("a") + effects[group], observed=observed)
+    return model
+
+
+@pytest.mark.parametrize("proposal", ["auto", "gamerman"])
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=() if x == "logit" else pytest.mark.long) for x in LIKELIHOODS]
+)
+def test_every_family(name, proposal):
+    assert largest_z(small_model(name, rows=4), REPLICATIONS, proposal) < Z_LIMIT
+
+
+def test_scale_move():
+    assert largest_z(mixed_model(), REPLICATIONS) < Z_LIMIT
+
+
+@loop
+def forget_jacobian(log_f):
+    log_f[1] = 0.0
+
+
+def test_scale_move_fails_without_its_determinant(monkeypatch):
+    use = target.Target.use
+
+    def use_without_determinant(self, metric):
+        use(self, metric)
+        forget = bind(forget_jacobian, self.point.log_f)
+        self.density = in_order([self.density, forget])
+        self._from_head = in_order([self._from_head, forget])
+
+    monkeypatch.setattr(target.Target, "use", use_without_determinant)
+    assert largest_z(mixed_model(), REPLICATIONS) > Z_LIMIT

@@ -1,0 +1,81 @@
+"""`sample` is a drop-in for `pm.sample`."""
+
+import _thread
+import threading
+
+import numpy as np
+import pymc as pm
+import pytest
+import xarray as xr
+
+from pymc_biwls.results import ChainRecord
+from tests.checks import logistic_data, logistic_model, through_pm_sample, through_sample
+
+X, Y = logistic_data()
+
+
+def labelled_model():
+    with pm.Model(coords={"row": range(120), "term": list("abc"), "group": list("wxyz")}) as model:
+        beta = pm.Normal("beta", dims="term")
+        effects = pm.Normal("effects", 0, pm.HalfNormal("tau"), dims="group")
+        eta = pm.Data("X", X, dims=("row", "term")) @ beta + effects[np.arange(120) % 4]
+        pm.Deterministic("ratio", beta[0] / beta[1])  # 0/0 at the initial point
+        pm.Deterministic("fixed", pm.math.ones(2))
+        p = pm.Deterministic("p", pm.math.sigmoid(eta), dims="row")
+        pm.Bernoulli("y", p, observed=Y, dims="row")
+    return model
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"var_names": ["tau", "p"]},
+        {"discard_tuned_samples": False, "tune": 30},
+        {"idata_kwargs": {"include_transformed": True, "log_likelihood": True}},
+    ],
+)
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_returns_the_same_tree_as_pm_sample(options):
+    model = labelled_model()
+    ours, theirs = (fit(model, 50, **options) for fit in (through_sample, through_pm_sample))
+    assert set(ours.children) == set(theirs.children)
+    for group in theirs.children:
+        xr.testing.assert_allclose(ours[group].dataset, theirs[group].dataset)
+        assert set(ours[group].attrs) == set(theirs[group].attrs)
+        assert dict(ours[group].dataset.dtypes) == dict(theirs[group].dataset.dtypes)
+
+
+def test_ctrl_c_returns_the_draws_so_far(monkeypatch):
+    add, interrupted = ChainRecord.add, threading.Event()
+
+    def add_and_interrupt(record, batch):
+        add(record, batch)
+        if record.made and not interrupted.is_set():
+            interrupted.set()
+            _thread.interrupt_main()
+
+    monkeypatch.setattr(ChainRecord, "add", add_and_interrupt)
+    before = threading.active_count()
+    idata = through_sample(logistic_model(X, Y), 5_000_000, progressbar=True)
+    assert 0 < idata.posterior.sizes["draw"] < 5_000_000
+    assert np.isfinite(idata.posterior["beta"]).all()
+    assert threading.active_count() <= before
+
+
+def test_ctrl_c_in_pm_sample_leaves_no_worker():
+    import multiprocessing
+
+    def interrupt(trace, draw):
+        if len(trace) > 200:
+            raise KeyboardInterrupt
+
+    idata = through_pm_sample(logistic_model(X, Y), 100_000, cores=2, callback=interrupt)
+    assert 0 < idata.posterior.sizes["draw"] < 100_000
+    assert not multiprocessing.active_children()
+
+
+@pytest.mark.parametrize("options", [{"draws": 0}, {"chains": 0}, {"var_names": ["nothing"]}])
+def test_bad_arguments(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        through_sample(logistic_model(X, Y), **options)

@@ -1,0 +1,32 @@
+import numba
+import numpy as np
+import pytest
+import scipy.special
+
+from pymc_biwls.native import vector_math
+
+POSITIVE = np.concatenate([np.logspace(-307, 307, 4001), np.linspace(0.01, 30, 3001)])
+SPECIAL = [0.0, np.inf, -np.inf, np.nan, -1.0, 1.0]
+SMALL = np.logspace(-300, 0, 601)
+
+FUNCTIONS = {
+    "exp": (np.exp, [*np.linspace(-707, 712, 20001), *SPECIAL, -1e300, 1e300]),
+    "expm1": (np.expm1, [*np.linspace(-50, 50, 5001), *SMALL, *-SMALL, *SPECIAL]),
+    "log": (np.log, [*POSITIVE, 5e-324, 1e-310, *SPECIAL]),
+    "log1p": (np.log1p, [*POSITIVE, *-SMALL, *SPECIAL]),
+    "log1p_unit": (np.log1p, [*SMALL, *np.linspace(0, 1, 1001)]),
+    "erfcx_positive": (scipy.special.erfcx, [*POSITIVE, 0.0]),
+    "gammaln": (scipy.special.gammaln, POSITIVE[POSITIVE < 1e300]),
+    "digamma": (scipy.special.digamma, POSITIVE[POSITIVE > 1e-300]),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_agrees_with_numpy_over_the_whole_range(name):
+    reference, x = FUNCTIONS[name]
+    function = getattr(vector_math, name)
+    found = numba.njit(lambda x: np.array([function(value) for value in x]))(np.array(x))
+    with np.errstate(all="ignore"):
+        expected = reference(x)
+    near_a_root = 3e-14 if "gamma" in name else 0
+    np.testing.assert_allclose(found, expected, rtol=3e-14, atol=near_a_root)

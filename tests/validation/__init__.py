@@ -1,0 +1,1 @@
+"""The long evidence, which `make validate` runs."""

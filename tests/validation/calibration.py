@@ -1,0 +1,111 @@
+"""Simulation-based calibration through `sample`, with default settings and the warm-up included.
+
+Parameters and data are drawn from the prior. If the posterior is right, the rank of each true
+parameter among its draws is uniform.
+"""
+
+import argparse
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import scipy.stats
+from matplotlib.figure import Figure
+
+import pymc_biwls
+from pymc_biwls.benchmark.runner import silence
+
+KEPT, THINNING, BINS = 99, 4, 10
+
+
+def regression(rows, likelihood):
+    x = np.random.default_rng(0).standard_normal(rows)
+    with pm.Model() as model:
+        likelihood(pm.Normal("slope", 0, 1.5) * x, pm.Data("observed", np.zeros(rows, dtype=int)))
+    return model
+
+
+def logistic(eta, y):
+    pm.Bernoulli("y", logit_p=pm.Normal("intercept", 0, 2.5) + eta, observed=y)
+
+
+def rare_event(eta, y):
+    pm.Bernoulli("y", logit_p=pm.Normal("intercept", -7, 2) + eta, observed=y)
+
+
+def count(eta, y):
+    mean = pm.math.exp(pm.Normal("intercept", 1, 1) + eta / 2)
+    pm.NegativeBinomial("y", mu=mean, alpha=pm.Gamma("alpha", 3, 1), observed=y)
+
+
+def ordinal(eta, y):
+    cuts = pm.Normal("first cut", -1, 1) + pm.math.stack([0, pm.Gamma("gap", 3, 2)])
+    pm.OrderedLogistic("y", eta=eta, cutpoints=cuts, observed=y, compute_p=False)
+
+
+def mixed(eta, y):
+    effects = pm.Normal("effects", pm.Normal("intercept"), pm.HalfNormal("scale", 1.5), shape=10)
+    pm.Bernoulli("y", logit_p=eta + effects[np.arange(60) % 10], observed=y)
+
+
+MODELS = {
+    "logistic": partial(regression, 20, logistic),
+    "rare event": partial(regression, 500, rare_event),
+    "count": partial(regression, 25, count),
+    "ordinal": partial(regression, 30, ordinal),
+    "mixed": partial(regression, 60, mixed),
+}
+
+
+def ranks(name, replications):
+    """For each parameter (the first, of a vector), the true value's rank in each replication."""
+    model, found = MODELS[name](), []
+    prior = pm.draw([*model.free_RVs, model["y"]], replications, random_seed=0)
+    for seed, (*truths, outcomes) in enumerate(zip(*prior, strict=True)):
+        model.set_data("observed", outcomes)
+        with silence():
+            posterior = pymc_biwls.sample(
+                KEPT * THINNING, chains=1, random_seed=seed, model=model, quiet=True, compute_convergence_checks=False
+            ).posterior
+        found.append(
+            {
+                rv.name: (posterior[rv.name].values[0, ::THINNING] < truth).sum(axis=0).flat[0]
+                for rv, truth in zip(model.free_RVs, truths, strict=True)
+            }
+        )
+    return pd.DataFrame(found)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--replications", type=int, default=1000)
+    parser.add_argument("--output", type=Path, default=Path("benchmark-results"))
+    options = parser.parse_args()
+    with ProcessPoolExecutor(2) as pool:
+        tables = list(pool.map(partial(ranks, replications=options.replications), MODELS))
+
+    figure = Figure(figsize=(9, 8), layout="constrained")
+    band = scipy.stats.binom(options.replications, 1 / BINS).interval(0.99)
+    p_values = []
+    for name, table, row in zip(MODELS, tables, figure.subplots(5, 4, sharey=True), strict=True):
+        for axes, parameter in zip(row, table, strict=False):
+            counts, *_ = axes.hist(table[parameter], BINS, range=(-0.5, KEPT + 0.5), rwidth=0.9)
+            p_values.append(scipy.stats.chisquare(counts).pvalue)
+            axes.axhspan(*band, color="grey", alpha=0.3)
+            axes.set_title(f"{name}: {parameter} (p = {p_values[-1]:.2f})", fontsize=8)
+            print(f"{name:12}{parameter:12}p = {p_values[-1]:.3f}")
+        for axes in row[table.shape[1] :]:
+            axes.remove()
+    figure.supxlabel("rank of the true value among 99 draws; the band should hold 99% of the bars")
+    options.output.mkdir(parents=True, exist_ok=True)
+    figure.savefig(options.output / "calibration.png", dpi=90)
+    if min(p_values) < 0.001 / len(p_values):
+        sys.exit("Some ranks are not uniform.")
+
+
+if __name__ == "__main__":
+    main()
