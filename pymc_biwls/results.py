@@ -61,13 +61,18 @@ def to_datatree(
     names = get_default_varnames([x.name for x in variables], converter.include_transformed)
     posterior = _evaluate(sampler, [x for x in variables if x.name in names], records, stop - first)
     statistics = np.array([record.statistics[: stop - first] for record in records])
-    stats = {name: statistics[..., k].astype(dtype) for k, (name, dtype) in enumerate(STATISTICS.items())}
+    stats = {
+        name: statistics[..., k].astype(dtype) for k, (name, dtype) in enumerate(STATISTICS.items())
+    }
 
     groups = {}
     attrs = {"sampling_time": seconds, "tuning_steps": tune}
     for prefix, rows in [("", slice(tune - first, None)), ("warmup_", slice(tune - first))]:
         if not prefix or (converter.save_warmup and first < tune):
-            for group, arrays, dims in [("posterior", posterior, converter.dims), ("sample_stats", stats, None)]:
+            for group, arrays, dims in [
+                ("posterior", posterior, converter.dims),
+                ("sample_stats", stats, None),
+            ]:
                 groups[prefix + group] = dict_to_dataset(
                     {name: array[:, rows] for name, array in arrays.items()},
                     inference_library=pm,
@@ -81,7 +86,9 @@ def to_datatree(
     for name, wanted in densities.items():
         if wanted:
             compute = getattr(pm.stats, f"compute_{name}")
-            compute(idata, var_names=None if wanted is True else wanted, model=model, progressbar=False)
+            compute(
+                idata, var_names=None if wanted is True else wanted, model=model, progressbar=False
+            )
     return idata
 
 

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Collection, Iterator, Mapping
+from concurrent.futures import Executor
 from functools import cache, partial
 from typing import Any, Literal, NamedTuple
 
@@ -89,7 +90,12 @@ class Sampler:
 
     def starts_near(self, point: PointType, rng: np.random.Generator) -> list[np.ndarray]:
         start = np.nan_to_num(self.coordinates.from_point(point), posinf=0, neginf=0)
-        return [start, np.zeros_like(start), start + rng.uniform(-1, 1, len(start)), np.ones_like(start)]
+        return [
+            start,
+            np.zeros_like(start),
+            start + rng.uniform(-1, 1, len(start)),
+            np.ones_like(start),
+        ]
 
     def is_stale(self) -> bool:
         """Whether `pm.set_data` has changed the model since it was read."""
@@ -99,10 +105,16 @@ class Sampler:
 class Run:
     """One chain, from its start through its warm-up to its draws."""
 
-    def __init__(self, sampler: Sampler, point: PointType, rng: np.random.Generator) -> None:
+    def __init__(
+        self,
+        sampler: Sampler,
+        point: PointType,
+        rng: np.random.Generator,
+        helpers: Executor | None = None,
+    ) -> None:
         self._sampler, self._rng = sampler, rng
         self.given = sampler.coordinates.given_values(point)
-        self._target = Target(sampler.structure, self.given)
+        self._target = Target(sampler.structure, self.given, helpers)
         self._curvature = Curvature(self._target)
         self._target.use(sampler.mode.metric)
         self.chain: Chain | TextbookChain
@@ -139,7 +151,9 @@ class Run:
     def warm_up(self, at_least: int = 0) -> Iterator[Batch]:
         """Adapt, and yield the draws made on the way: `at_least` of them or more."""
         if isinstance(self.chain, Chain):
-            for batch in WarmUp(self.chain, self._curvature, self._sampler.options.target_accept, at_least):
+            for batch in WarmUp(
+                self.chain, self._curvature, self._sampler.options.target_accept, at_least
+            ):
                 at_least -= batch.draws
                 yield batch
         yield from self.draw(max(at_least, 0))
@@ -158,12 +172,8 @@ class Run:
 
     def draw(self, draws: int) -> Iterator[Batch]:
         """The next `draws` draws, in batches that each take a moment at most."""
-        structure = self._sampler.structure
-        if isinstance(self.chain, Chain):
-            passes = self.chain.scheme.substeps * self.chain.scheme.repeats
-        else:
-            passes = structure.size + 1e6 / structure.work
-        size = int(max(1, min(_BATCH_WORK / (passes * structure.work), _BATCH_NUMBERS / structure.size)))
+        fitting = _BATCH_WORK / self.chain.work, _BATCH_NUMBERS / self._sampler.structure.size
+        size = max(1, int(min(fitting)))
         for first in range(0, draws, size):
             yield self.chain.advance(min(size, draws - first))
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import Any
 
+import numpy as np
 import pymc as pm
 from pymc.initial_point import make_initial_point_fns_per_chain
 from pymc.stats.convergence import log_warnings, run_convergence_checks
@@ -61,7 +62,12 @@ def sample(
         With the groups, coordinates and dimensions that `pm.sample` gives.
     """
     model = pm.modelcontext(model)
-    for name, value, least in [("draws", draws, 1), ("tune", tune, 0), ("chains", chains, 1), ("cores", cores, 1)]:
+    for name, value, least in [
+        ("draws", draws, 1),
+        ("tune", tune, 0),
+        ("chains", chains, 1),
+        ("cores", cores, 1),
+    ]:
         if value is not None and value < least:
             raise ValueError(f"{name} must be at least {least}, not {value}.")
     step = BIWLSMetropolis(proposal=proposal, target_accept=target_accept, model=model)
@@ -109,7 +115,7 @@ def sample(
 
     def run_chain(number: int) -> None:
         task = progress.add_task(f"Chain {number}", total=tune + draws)
-        run = Run(sampler, points[number], rngs[number])
+        run = Run(sampler, points[number], rngs[number], helpers if cores >= 2 * chains else None)
         run.start(points[number])
         for batch in run.planned(tune, draws):
             records[number].add(batch)
@@ -118,7 +124,12 @@ def sample(
                 return
 
     began = time.perf_counter()
-    with one_blas_thread(), progress, ThreadPoolExecutor(cores) as pool:
+    with (
+        one_blas_thread(),
+        progress,
+        ThreadPoolExecutor(cores) as helpers,
+        ThreadPoolExecutor(cores) as pool,
+    ):
         futures = {pool.submit(run_chain, number) for number in range(chains)}
         try:
             while futures:  # the timeout lets Ctrl-C through on every platform
@@ -133,7 +144,7 @@ def sample(
     seconds = time.perf_counter() - began + sampler.search_seconds
 
     idata = to_datatree(sampler, records, variables, tune, seconds, idata_kwargs or {})
-    for accepted in idata["sample_stats"]["accepted"].values:
+    for accepted in np.asarray(idata["sample_stats/accepted"]):
         if message := stuck_message(accepted.sum(), len(accepted), proposal):
             log.warning(message)
     if compute_convergence_checks:

@@ -51,7 +51,7 @@ class BIWLSMetropolis(BlockedStep):
         "auto" holds the weights after a warm-up and cuts the step into as many sub-steps as the
         posterior needs. "gamerman" is the textbook algorithm, which can stick.
     target_accept : float, optional
-        The acceptance rate at which the warm-up aims; by default between 0.85 and 0.94.
+        The acceptance rate at which the warm-up aims; by default between 0.9 and 0.975.
     start_at_mode : bool
         Whether each chain starts from its own point near the mode, or from PyMC's initial point.
     model : Model, optional
@@ -73,7 +73,7 @@ class BIWLSMetropolis(BlockedStep):
     """
 
     name = "biwls_metropolis"
-    stats_dtypes_shapes = {
+    stats_dtypes_shapes: dict[str, tuple] = {
         **{name: (dtype, []) for name, dtype in STATISTICS.items()},
         "warning": (SamplerWarning, None),
     }
@@ -105,6 +105,8 @@ class BIWLSMetropolis(BlockedStep):
         self._options = Options(names, proposal, target_accept)
         self._start_at_mode = start_at_mode
         self._sampler: Sampler | None = None
+        self._run: Run | None = None
+        self._left_at: list[bytes] = []
         log.info(summary_line(self.sampler.recognition))
         # The step warms up for as long as it needs whatever `tune` is, so alone it asks for none.
         self.default_tune_steps = None if self.sampler.coordinates.given else 0
@@ -148,9 +150,10 @@ class BIWLSMetropolis(BlockedStep):
         self._calls += 1
         if self._calls > self._tune_steps:
             self._accepted += stats["accepted"]
-        if self._calls == self._tune_steps + self._draws:
-            if message := stuck_message(self._accepted, self._draws, sampler.options.proposal):
-                stats["warning"] = SamplerWarning(WarningType.BAD_ACCEPTANCE, message, "warn")
+        is_last = self._calls == self._tune_steps + self._draws
+        proposal = sampler.options.proposal
+        if is_last and (message := stuck_message(self._accepted, self._draws, proposal)):
+            stats["warning"] = SamplerWarning(WarningType.BAD_ACCEPTANCE, message, "warn")
         return point, [stats]
 
     @staticmethod

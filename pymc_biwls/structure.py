@@ -4,10 +4,10 @@ The sampler moves one flat vector of *coordinates*. From them comes a longer vec
 
     [coefficients, one for each coordinate | 1 | leaves | products]
 
-A coefficient is its coordinate, or for an *effect* its coordinate times a scale. A *leaf* is a small
-graph of the user's (`exp` of a log scale, a Cholesky factor) and a *product* is two earlier values
-multiplied. A sparse `mixing` matrix turns values into the multipliers of the design's columns, and
-the columns sum to the predictors of each likelihood.
+A coefficient is its coordinate, or for an *effect* its coordinate times a scale. A *leaf* is a
+small graph of the user's (`exp` of a log scale, a Cholesky factor) and a *product* is two earlier
+values multiplied. A sparse `mixing` matrix turns values into the multipliers of the design's
+columns, and the columns sum to the predictors of each likelihood.
 """
 
 from dataclasses import dataclass
@@ -100,6 +100,11 @@ class Structure:
         block = next(block for block in self.blocks.values() if coordinate < block.span.stop)
         index = np.unravel_index(coordinate - block.span.start, block.shape)
         return block.name + (f"[{', '.join(map(str, index))}]" if index else "")
+
+    @property
+    def has_scales(self) -> bool:
+        """Whether some effects have a scale that varies."""
+        return bool((self.effects.scale != self.size).any())
 
     @property
     def work(self) -> int:

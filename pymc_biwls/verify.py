@@ -32,7 +32,10 @@ def model_log_densities(
 
 
 def verify(
-    recognition: Recognition, target: Target, centres: list[np.ndarray], given: dict[str, np.ndarray]
+    recognition: Recognition,
+    target: Target,
+    centres: list[np.ndarray],
+    given: dict[str, np.ndarray],
 ) -> None:
     """Raise unless the two differ by one constant at points around the first usable centre.
 

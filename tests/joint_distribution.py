@@ -21,7 +21,9 @@ def largest_z(model, replications, proposal="auto", seed=0):
     """
     rng = np.random.default_rng(seed)
     names = [rv.name for rv in model.free_RVs]
-    prior = pm.draw([*model.free_RVs, model["y"]], replications, random_seed=rng, mode="FAST_COMPILE")
+    prior = pm.draw(
+        [*model.free_RVs, model["y"]], replications, random_seed=rng, mode="FAST_COMPILE"
+    )
     changes = []
     for *parameters, outcomes in zip(*prior, strict=True):
         model.set_data("observed", outcomes)

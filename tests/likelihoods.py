@@ -39,7 +39,10 @@ LIKELIHOODS = {
     "zero-inflated negative binomial": (
         "ZeroInflatedNegativeBinomial",
         "log",
-        lambda eta, a: (pm.ZeroInflatedNegativeBinomial, {"psi": 0.7, "mu": pt.exp(eta), "alpha": a}),
+        lambda eta, a: (
+            pm.ZeroInflatedNegativeBinomial,
+            {"psi": 0.7, "mu": pt.exp(eta), "alpha": a},
+        ),
     ),
     "normal": ("Normal", "identity", lambda eta, a: (pm.Normal, {"mu": eta, "tau": a})),
     "lognormal": ("LogNormal", "identity", lambda eta, a: (pm.LogNormal, {"mu": eta, "sigma": a})),
@@ -51,7 +54,11 @@ LIKELIHOODS = {
     "gamma": ("Gamma", "log", lambda eta, a: (pm.Gamma, {"alpha": a, "beta": a / pt.exp(eta)})),
     "exponential": ("Exponential", "log", lambda eta, a: (pm.Exponential, {"lam": pt.exp(-eta)})),
     "beta": ("Beta", "logit", lambda eta, a: (pm.Beta, {"mu": pt.sigmoid(eta / 2), "nu": 8 * a})),
-    "categorical": ("Categorical", "softmax", lambda eta, a: (pm.Categorical, {"p": _classes(eta)})),
+    "categorical": (
+        "Categorical",
+        "softmax",
+        lambda eta, a: (pm.Categorical, {"p": _classes(eta)}),
+    ),
     "multinomial": (
         "Categorical",
         "softmax",
@@ -67,7 +74,11 @@ LIKELIHOODS = {
         "probit",
         lambda eta, a: (pm.OrderedProbit, {"eta": eta, "cutpoints": a * _CUTS}),
     ),
-    "weibull": ("WeibullBeta", "its own", lambda eta, a: (pm.Weibull, {"alpha": 2 * a, "beta": pt.exp(eta)})),
+    "weibull": (
+        "WeibullBeta",
+        "its own",
+        lambda eta, a: (pm.Weibull, {"alpha": 2 * a, "beta": pt.exp(eta)}),
+    ),
     "censored": (
         "Censored",
         "its own",

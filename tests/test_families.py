@@ -54,9 +54,13 @@ def quadrature(name):
 @pytest.mark.parametrize("proposal", ["auto", "gamerman"])
 @pytest.mark.parametrize("name", LIKELIHOODS)
 def test_posterior_matches_quadrature(name, proposal, fit):
-    posterior = fit(small_model(name), 3000, proposal=proposal, var_names=["slope", "log_a"]).posterior
+    posterior = fit(
+        small_model(name), 3000, proposal=proposal, var_names=["slope", "log_a"]
+    ).posterior
     for variable, summary in quadrature(name).items():
-        assert_distribution(posterior[variable], *summary, least_ess=0.2 if proposal == "auto" else 0.01)
+        assert_distribution(
+            posterior[variable], *summary, least_ess=0.2 if proposal == "auto" else 0.01
+        )
 
 
 def test_dispersion_with_a_predictor_of_its_own():

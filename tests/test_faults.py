@@ -17,7 +17,9 @@ def edit_kernel(monkeypatch):
     def edit(name, formula):
         monkeypatch.setattr(kernel, name, formula)
         digest = transition.source_digest
-        monkeypatch.setattr(transition, "source_digest", lambda *files: name + digest(*files, __file__))
+        monkeypatch.setattr(
+            transition, "source_digest", lambda *files: name + digest(*files, __file__)
+        )
         textbook.compiled_formulas.cache_clear()
 
     yield edit
@@ -26,7 +28,10 @@ def edit_kernel(monkeypatch):
 
 @pytest.mark.parametrize("proposal", ["auto", "gamerman"])
 def test_reverse_density_dropped(edit_kernel, proposal):
-    edit_kernel("log_hastings_ratio", lambda here, there, forward, reverse: there - here - forward + 0 * reverse)
+    edit_kernel(
+        "log_hastings_ratio",
+        lambda here, there, forward, reverse: there - here - forward + 0 * reverse,
+    )
     with pytest.raises(AssertionError):
         test_known_answers.test_skewed_posterior_closely(proposal)
 
@@ -48,7 +53,9 @@ def test_stale_state_after_another_step_moved(monkeypatch):
 
 def test_prior_term_dropped(monkeypatch):
     structure = reader.Structure
-    monkeypatch.setattr(reader, "Structure", lambda **parts: structure(**parts | {"other_terms": []}))
+    monkeypatch.setattr(
+        reader, "Structure", lambda **parts: structure(**parts | {"other_terms": []})
+    )
     with pytest.raises(UnsupportedModelError, match="does not have the model's log density"):
         test_known_answers.test_one_coefficient("potential", through_sample)
     monkeypatch.setattr(sampler, "verify", lambda *arguments: None)
@@ -60,7 +67,9 @@ def test_adaptation_left_running(monkeypatch):
     def draw_and_adapt(self, draws):
         for _ in range(draws):
             yield (batch := self.chain.advance(1))
-            fineness = self.chain.scheme.fineness * np.exp(0.1 * (0.8 - batch.statistic("accept")[0]))
+            fineness = self.chain.scheme.fineness * np.exp(
+                0.1 * (0.8 - batch.statistic("accept")[0])
+            )
             self.chain.scheme = chain.Scheme(max(fineness, 1.0))
 
     monkeypatch.setattr(sampler.Run, "draw", draw_and_adapt)

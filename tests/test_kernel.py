@@ -17,7 +17,9 @@ MEAN, COVARIANCE = np.array([0.5, 0.0, -0.5]), 3 * np.eye(3) + 1
 
 
 def log_f(beta):
-    return log_expit((2 * Y - 1) * (X @ beta)).sum() + multivariate_normal(MEAN, COVARIANCE).logpdf(beta)
+    return log_expit((2 * Y - 1) * (X @ beta)).sum() + multivariate_normal(MEAN, COVARIANCE).logpdf(
+        beta
+    )
 
 
 def gamerman_proposal(beta):
@@ -26,7 +28,9 @@ def gamerman_proposal(beta):
     working = X @ beta + (Y - p) / weights
     prior_precision = np.linalg.inv(COVARIANCE)
     covariance = np.linalg.inv(prior_precision + X.T @ (weights[:, None] * X))
-    return multivariate_normal(covariance @ (prior_precision @ MEAN + X.T @ (weights * working)), covariance)
+    return multivariate_normal(
+        covariance @ (prior_precision @ MEAN + X.T @ (weights * working)), covariance
+    )
 
 
 def start(proposal):
@@ -57,7 +61,9 @@ def test_one_substep_is_gamermans_step_with_held_weights():
     transition = Transitions(chain.state, target.point, target.wanted, head=3, capacity=1)
 
     def held_proposal(x):
-        gradient = [(log_f(to_beta(x + h)) - log_f(to_beta(x - h))) / 2e-6 for h in 1e-6 * np.eye(3)]
+        gradient = [
+            (log_f(to_beta(x + h)) - log_f(to_beta(x - h))) / 2e-6 for h in 1e-6 * np.eye(3)
+        ]
         return multivariate_normal(x + root @ root.T @ gradient, root @ root.T)
 
     ratios = []

@@ -54,7 +54,11 @@ ANSWERS = {
     "clipped": (lambda: logit(pt.clip(normal(2), -1, 1)), 1.5256, 1.3076, (-0.438, 4.475)),
     "beta prior": (
         lambda: pm.Bernoulli("y", pm.Beta("b", 2, 1), observed=ones(7, 10)),
-        *(scipy.stats.beta(9, 4).mean(), scipy.stats.beta(9, 4).std(), scipy.stats.beta(9, 4).interval(0.95)),
+        *(
+            scipy.stats.beta(9, 4).mean(),
+            scipy.stats.beta(9, 4).std(),
+            scipy.stats.beta(9, 4).interval(0.95),
+        ),
     ),
 }
 
@@ -92,7 +96,9 @@ def test_beetles(inverse_link, mean, sd, proposal, fit):
     with pm.Model() as model:
         a, b = (pm.Normal(name, 0, np.sqrt(1000)) for name in "ab")
         p = inverse_link(a + b * (dose - dose.mean()))
-        pm.Binomial("r", [59, 60, 62, 56, 63, 59, 62, 60], p, observed=[6, 13, 18, 28, 52, 53, 61, 60])
+        pm.Binomial(
+            "r", [59, 60, 62, 56, 63, 59, 62, 60], p, observed=[6, 13, 18, 28, 52, 53, 61, 60]
+        )
     assert_distribution(fit(model, 3000, proposal=proposal).posterior["b"], mean, sd)
 
 

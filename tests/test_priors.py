@@ -97,5 +97,7 @@ def test_effects(name):
         pm.Bernoulli("y", logit_p=pm.Normal("a") + term(), observed=Y)
     sampler = assert_read_exactly(model, spread=0.4)
     assert families(sampler) == [("Bernoulli", "logit")]
-    assert abs(len(sampler.structure.effects.coordinate) - count) <= (name == "a group with no rows")
+    assert abs(len(sampler.structure.effects.coordinate) - count) <= (
+        name == "a group with no rows"
+    )
     assert through_sample(model, 300).sample_stats["accepted"].mean() > 0.7

@@ -46,6 +46,12 @@ def test_returns_the_same_tree_as_pm_sample(options):
         assert dict(ours[group].dataset.dtypes) == dict(theirs[group].dataset.dtypes)
 
 
+def test_idle_cores_share_tall_data_and_change_no_draw():
+    model = logistic_model(*logistic_data(rows=150_000, columns=20))
+    alone, helped = (through_sample(model, 20, chains=1, cores=x).posterior["beta"] for x in (1, 2))
+    np.testing.assert_array_equal(alone, helped)
+
+
 def test_ctrl_c_returns_the_draws_so_far(monkeypatch):
     add, interrupted = ChainRecord.add, threading.Event()
 

@@ -68,7 +68,9 @@ def test_beside_another_step(other, cores):
     for name, axis in [("a", 1), ("b", 0)]:
         summary = exact_summary(grid, logsumexp(height, axis=axis))
         assert_distribution(idata.posterior[name], *summary, least_ess=0.03)
-    assert {"substeps", "scaling" if other == "Metropolis" else "tree_depth"} <= set(idata.sample_stats)
+    assert {"substeps", "scaling" if other == "Metropolis" else "tree_depth"} <= set(
+        idata.sample_stats
+    )
 
 
 def test_discrete_variables_are_left_to_pymc(caplog):
@@ -156,7 +158,11 @@ def test_target_accept_belongs_to_the_step():
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"proposal": "nuts"}, "proposal"), ({"target_accept": 1}, "between"), ({"blocked": False}, "one block")],
+    [
+        ({"proposal": "nuts"}, "proposal"),
+        ({"target_accept": 1}, "between"),
+        ({"blocked": False}, "one block"),
+    ],
 )
 def test_bad_options(options, message):
     with logistic_model(X, Y), pytest.raises(ValueError, match=message):

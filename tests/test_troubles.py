@@ -62,7 +62,9 @@ def test_identical_columns_with_cauchy_priors(fit):
     draws = fit(model, 8000).posterior["beta"].values
     total, first = np.linspace(-5, 5, 401), np.linspace(-300, 300, 6001)[:, None]
     likelihood = log_expit(np.outer(total, (2 * y - 1) * x)).sum(axis=1)
-    assert_distribution(draws.sum(-1), *exact_summary(total, likelihood + cauchy.logpdf(total, 0, 5)))
+    assert_distribution(
+        draws.sum(-1), *exact_summary(total, likelihood + cauchy.logpdf(total, 0, 5))
+    )
     height = likelihood + cauchy.logpdf(first, 0, 2.5) + cauchy.logpdf(total - first, 0, 2.5)
     far = np.exp(logsumexp(height[abs(first[:, 0]) > 5.05]) - logsumexp(height))
     assert_expectation(abs(draws[..., 0]) > 5.05, far)
@@ -72,7 +74,11 @@ def test_identical_columns_with_cauchy_priors(fit):
     ("design", "y", "message"),
     [
         (X, X[:, 1] > 0, r"beta\[1\].* separated"),
-        (np.column_stack([X, np.arange(120) < 4]), Y | (np.arange(120) < 4), r": beta\[3\] .* separated"),
+        (
+            np.column_stack([X, np.arange(120) < 4]),
+            Y | (np.arange(120) < 4),
+            r": beta\[3\] .* separated",
+        ),
         (X[:, [0, 1, 1]], Y, r": beta\[1\], beta\[2\] .* collinear"),
         (X * [1, 1, 0], Y, r": beta\[2\] "),
     ],
@@ -88,7 +94,9 @@ def test_one_row_many_coefficients_and_a_zero_column(fit):
     row = np.array([[2.0, -1.0, 2.0, 0.0]])
     draws = beta_of(logistic_model(row, [1], sigma=1), fit)
     eta = np.linspace(-15, 15, 1001)
-    assert_distribution(draws @ row[0], *exact_summary(eta, log_expit(eta) + norm.logpdf(eta, 0, 3)))
+    assert_distribution(
+        draws @ row[0], *exact_summary(eta, log_expit(eta) + norm.logpdf(eta, 0, 3))
+    )
     assert_distribution(draws[..., 3], 0, 1, (-1.96, 1.96))
 
 
@@ -113,7 +121,9 @@ def test_predictor_that_is_not_finite(value):
         eta = pm.Data("design", X) @ pm.Normal("beta", shape=3)
         pm.Bernoulli("y", logit_p=eta, observed=Y)
         pm.modelcontext(None)["design"].set_value(broken)
-        with pytest.raises(InvalidDataError, match=f"'design' of 'y' has the value {value} in row 17"):
+        with pytest.raises(
+            InvalidDataError, match=f"'design' of 'y' has the value {value} in row 17"
+        ):
             BIWLSMetropolis()
 
 
@@ -176,6 +186,13 @@ def test_identical_rows_are_merged_exactly():
     sampler = assert_read_exactly(logistic_model(np.round(design), y))
     distinct = len(np.unique(np.column_stack([np.round(design), y]) + 0.0, axis=0))
     assert sampler.structure.likelihoods[0].design.rows == distinct
+
+
+def test_standardised_rare_dummies_become_sparse_exactly():
+    design, y = logistic_data(rows=4000, columns=16)
+    design[:, 4:] = (design[:, 4:] > 2.2) * 3.0 - 0.04
+    sampler = assert_read_exactly(logistic_model(design, y), spread=0.2)
+    assert sampler.structure.likelihoods[0].design.dense.shape[1] == 4
 
 
 def test_30000_groups_stay_sparse_and_their_scale_mixes():

@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -27,14 +28,31 @@ def _parser() -> argparse.ArgumentParser:
     names = [*dict.fromkeys(case.group for case in CASES.values()), *CASES]
     add = parser.add_argument
     add("--cases", nargs="+", default=[LOGISTIC], choices=names, metavar="NAME", help="%(choices)s")
-    add("--samplers", nargs="+", default=DEFAULT_SAMPLERS, choices=SAMPLERS, metavar="NAME", help="%(choices)s")
+    add(
+        "--samplers",
+        nargs="+",
+        default=DEFAULT_SAMPLERS,
+        choices=SAMPLERS,
+        metavar="NAME",
+        help="%(choices)s",
+    )
     add("--seeds", nargs="+", type=int, default=[1, 2, 3], help="one run for each")
     add("--draws", type=int, default=1000, help="for each chain")
     add("--chains", type=int, default=2, help="for each run")
     add("--cores", type=int, default=2, help="for each run")
     add("--cap", type=float, default=60, help="seconds after which a peer is stopped")
-    add("--repeat-under", type=float, default=float("inf"), help="seconds above which a run gets no more seeds")
-    add("--output", type=Path, default=Path("benchmark-results"), help="folder for the CSV and figure")
+    add(
+        "--repeat-under",
+        type=float,
+        default=float("inf"),
+        help="seconds above which a run gets no more seeds",
+    )
+    add(
+        "--output",
+        type=Path,
+        default=Path("benchmark-results"),
+        help="folder for the CSV and figure",
+    )
     return parser
 
 
@@ -53,11 +71,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
     # No refresh thread: it would take time from the runs, and be there when pm.sample forks.
     with Progress(auto_refresh=False, transient=True, console=Console(stderr=True)) as progress:
         task = progress.add_task("", total=len(cases))
+
+        def show(case: str, sampler: str) -> None:
+            progress.update(task, description=f"{case}: {sampler}", refresh=True)
+
         for name, case in cases.items():
             tables[name] = compare(
                 case.build(),
                 centred=case.centred() if case.centred else None,
-                on_run=lambda sampler: progress.update(task, description=f"{name}: {sampler}", refresh=True),  # noqa: B023
+                on_run=partial(show, name),
                 **options,
             )
             runs = pd.concat(tables, names=["case", None]).reset_index("case")

@@ -9,7 +9,9 @@ _AXES = {"chain_axis": 0, "draw_axis": 1}
 
 
 def flattened(posterior: Mapping[str, np.ndarray]) -> np.ndarray:
-    return np.concatenate([x.reshape(*x.shape[:2], -1) for x in posterior.values()], axis=-1, dtype=float)
+    return np.concatenate(
+        [x.reshape(*x.shape[:2], -1) for x in posterior.values()], axis=-1, dtype=float
+    )
 
 
 def diagnostics(draws: np.ndarray) -> dict[str, float]:
@@ -34,7 +36,12 @@ def disagreement(draws: np.ndarray, reference: np.ndarray) -> float:
     pooled = np.concatenate([x.reshape(-1, x.shape[-1]) for x in (draws, reference)])
     centre, (low, high) = pooled.mean(axis=0), np.quantile(pooled, [0.025, 0.975], axis=0)
     scores = []
-    for statistic in (lambda x: x, lambda x: (x - centre) ** 2, lambda x: x < low, lambda x: x > high):
+    for statistic in (
+        lambda x: x,
+        lambda x: (x - centre) ** 2,
+        lambda x: x < low,
+        lambda x: x > high,
+    ):
         a, b = statistic(draws).astype(float), statistic(reference).astype(float)
         # One variance for both, as they have if they agree: a tail that one run missed has none.
         inverse_ess = sum(1 / arviz_stats.ess(x, method="mean", **_AXES) for x in (a, b))

@@ -20,7 +20,9 @@ def _effects(name: str, size: int, centred: bool) -> pt.TensorVariable:
     return scale * pm.Normal(f"{name}_z", shape=size)
 
 
-def _predictor(X: np.ndarray, factors: Mapping[str, np.ndarray], centred: bool) -> pt.TensorVariable:
+def _predictor(
+    X: np.ndarray, factors: Mapping[str, np.ndarray], centred: bool
+) -> pt.TensorVariable:
     eta = X @ pm.Normal("beta", 0, 5, shape=X.shape[1])
     for name, labels in factors.items():
         index, levels = pd.factorize(labels)
@@ -29,7 +31,12 @@ def _predictor(X: np.ndarray, factors: Mapping[str, np.ndarray], centred: bool) 
 
 
 def _logistic(
-    package: str, name: str, success: str, fixed: list[str], groups: list[str], centred: bool = False
+    package: str,
+    name: str,
+    success: str,
+    fixed: list[str],
+    groups: list[str],
+    centred: bool = False,
 ) -> pm.Model:
     table = load(package, name)
     with pm.Model() as model:
@@ -64,7 +71,9 @@ def _sleep(centred: bool = False) -> pm.Model:
     subject, days = pd.factorize(table["Subject"])[0], table["Days"].to_numpy()
     with pm.Model() as model:
         beta = pm.Normal("beta", [250, 0], [100, 20])
-        factor, _, _ = pm.LKJCholeskyCov("factor", n=2, eta=2, sd_dist=pm.HalfNormal.dist(30, shape=2))
+        factor, _, _ = pm.LKJCholeskyCov(
+            "factor", n=2, eta=2, sd_dist=pm.HalfNormal.dist(30, shape=2)
+        )
         if centred:
             effects = pm.MvNormal("effects", np.zeros(2), chol=factor, shape=(18, 2))
         else:
@@ -89,7 +98,9 @@ def eight_schools(centred: bool = False) -> pm.Model:
     """Rubin's (1981) coaching effects, whose scale is near zero."""
     with pm.Model() as model:
         mu, tau = pm.Normal("mu", 0, 5), pm.HalfCauchy("tau", 5)
-        theta = pm.Normal("theta", mu, tau, shape=8) if centred else mu + tau * pm.Normal("z", shape=8)
+        theta = (
+            pm.Normal("theta", mu, tau, shape=8) if centred else mu + tau * pm.Normal("z", shape=8)
+        )
         errors, estimates = [15, 10, 16, 11, 9, 11, 10, 18], [28, 8, -3, 7, -1, 1, 18, 12]
         pm.Normal("y", theta, errors, observed=estimates)
     return model
@@ -102,7 +113,9 @@ def _horseshoe() -> pm.Model:
     with pm.Model() as model:
         overall, local = pm.HalfCauchy("overall", 0.1), pm.HalfCauchy("local", 1, shape=X.shape[1])
         beta = pm.Normal("z", shape=X.shape[1]) * local * overall
-        pm.Normal("y", pm.Normal("intercept", 0, 10) + X @ beta, pm.HalfNormal("sigma", 2), observed=y)
+        pm.Normal(
+            "y", pm.Normal("intercept", 0, 10) + X @ beta, pm.HalfNormal("sigma", 2), observed=y
+        )
     return model
 
 
@@ -111,12 +124,28 @@ def _both_ways(build: Callable, group: str = MIXED) -> Case:
 
 
 MIXED_MODELS = {
-    "bacteria": _both_ways(partial(_logistic, "MASS", "bacteria", "y == 'y'", ["trt", "week"], ["ID"])),
+    "bacteria": _both_ways(
+        partial(_logistic, "MASS", "bacteria", "y == 'y'", ["trt", "week"], ["ID"])
+    ),
     "contraception": _both_ways(
-        partial(_logistic, "mlmRev", "Contraception", "use == 'Y'", ["livch", "age", "urban"], ["district"])
+        partial(
+            _logistic,
+            "mlmRev",
+            "Contraception",
+            "use == 'Y'",
+            ["livch", "age", "urban"],
+            ["district"],
+        )
     ),
     "verbagg": _both_ways(
-        partial(_logistic, "lme4", "VerbAgg", "r2 == 'Y'", ["Anger", "Gender", "btype", "situ"], ["id", "item"])
+        partial(
+            _logistic,
+            "lme4",
+            "VerbAgg",
+            "r2 == 'Y'",
+            ["Anger", "Gender", "btype", "situ"],
+            ["id", "item"],
+        )
     ),
     "small-groups": _both_ways(small_groups),
     "ticks": _both_ways(_ticks),
@@ -124,6 +153,8 @@ MIXED_MODELS = {
     "smooth": _both_ways(_smooth),
     "eight-schools": _both_ways(eight_schools),
     "horseshoe": Case(MIXED, _horseshoe),
-    "insteval": _both_ways(partial(_logistic, "lme4", "InstEval", "y > 3", ["service"], ["s", "d"]), LARGE),
+    "insteval": _both_ways(
+        partial(_logistic, "lme4", "InstEval", "y > 3", ["service"], ["s", "d"]), LARGE
+    ),
     "many-groups": _both_ways(partial(small_groups, 30_000), LARGE),
 }

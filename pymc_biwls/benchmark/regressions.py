@@ -192,7 +192,9 @@ REGRESSIONS = {
     "poisson": Case(FAMILIES, partial(_real, _poisson, *_VISITS)),
     "negative-binomial": Case(FAMILIES, partial(_real, _negative_binomial, *_VISITS)),
     "zi-poisson": Case(FAMILIES, partial(_real, _zero_inflated_poisson, *_VISITS)),
-    "zi-negative-binomial": Case(FAMILIES, partial(_real, _zero_inflated_negative_binomial, *_VISITS)),
+    "zi-negative-binomial": Case(
+        FAMILIES, partial(_real, _zero_inflated_negative_binomial, *_VISITS)
+    ),
     "normal": Case(FAMILIES, partial(_real, _normal, *_WAGES)),
     "lognormal": Case(FAMILIES, partial(_real, _lognormal, *_WAGES)),
     "student-t": Case(FAMILIES, partial(_real, _student_t, *_WAGES)),

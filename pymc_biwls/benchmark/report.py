@@ -11,7 +11,9 @@ _RANDOM_WALKS = ("metropolis", "metropolis-block")
 
 def summary(runs: pd.DataFrame) -> pd.DataFrame:
     """Medians over the seeds, with the range of the sampling ESS per second."""
-    runs = runs.reindex(columns=runs.columns.union(["bulk_ess", "tail_ess", "ess_per_draw", "r_hat"]))
+    runs = runs.reindex(
+        columns=runs.columns.union(["bulk_ess", "tail_ess", "ess_per_draw", "r_hat"])
+    )
     return runs.groupby(["case", "sampler"], sort=False).agg(
         seeds=("seed", "size"),
         status=("status", lambda status: min(status)),  # "ok" sorts after the others
@@ -43,7 +45,12 @@ def ratios(runs: pd.DataFrame) -> pd.DataFrame:
             ("sample: whole", "sample", peers, "whole_ess_per_s"),
             ("step: sampling", "biwls", peers, "sampling_ess_per_s"),
             ("step: whole", "biwls", peers, "whole_ess_per_s"),
-            ("step / Metropolis", "biwls", table[table.index == "metropolis"], "sampling_ess_per_s"),
+            (
+                "step / Metropolis",
+                "biwls",
+                table[table.index == "metropolis"],
+                "sampling_ess_per_s",
+            ),
         ]:
             if ours in table.index and len(rivals):
                 best = rivals.loc[rivals[measure].idxmax()]
@@ -54,11 +61,13 @@ def ratios(runs: pd.DataFrame) -> pd.DataFrame:
 
 
 def as_text(table: pd.DataFrame) -> str:
-    return table.to_string(float_format=lambda x: f"{x:,.0f}" if x >= 100 else f"{x:.3g}", na_rep="")
+    return table.to_string(
+        float_format=lambda x: f"{x:,.0f}" if x >= 100 else f"{x:.3g}", na_rep=""
+    )
 
 
 def draw_figure(runs: pd.DataFrame, path: Path) -> None:
-    """Sampling ESS per second, a row for each case; hollow where a run did not finish or converge."""
+    """Sampling ESS per second, with a row for each case."""
     from matplotlib.figure import Figure
 
     table = summary(runs).reset_index()
@@ -74,7 +83,9 @@ def draw_figure(runs: pd.DataFrame, path: Path) -> None:
         axes.hlines(y, part["lowest"], part["highest"], colour, linewidth=1)
         axes.scatter(part["sampling_ess_per_s"], y, facecolors=faces, edgecolors=colour, **style)  # type: ignore[arg-type]
         axes.scatter([], [], color=colour, label=sampler, **style)  # type: ignore[arg-type]
-    axes.set(xscale="log", yticks=range(len(cases)), yticklabels=cases, ylim=(len(cases) - 0.5, -0.5))
+    axes.set(
+        xscale="log", yticks=range(len(cases)), yticklabels=cases, ylim=(len(cases) - 0.5, -0.5)
+    )
     axes.set_xlabel("worst ESS per second of sampling (hollow: not converged, or an upper bound)")
     axes.grid(alpha=0.25)
     figure.legend(loc="outside upper center", ncols=5, frameon=False)

@@ -6,6 +6,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -74,7 +75,8 @@ def compare(
     if centred is not None:
         entries += [(f"{name} (centred)", name, centred) for name in samplers if "nutpie" in name]
 
-    rows, kept = [], []
+    rows: list[dict] = []
+    kept: list[Any] = []
     for label, name, version in entries:
         on_run(label)
         for row, posterior in _runs(name, version, settings, seeds, repeat_under):
@@ -88,7 +90,9 @@ def compare(
     for number, (row, posterior) in enumerate(zip(rows, kept, strict=True)):
         others = [kept[other] for other in references if other != number]
         is_comparable = posterior is not None and others
-        row["disagreement"] = disagreement(posterior, np.concatenate(others)) if is_comparable else np.nan  # type: ignore[arg-type]
+        row["disagreement"] = (
+            disagreement(posterior, np.concatenate(others)) if is_comparable else np.nan
+        )
     return pd.DataFrame(rows)
 
 

@@ -45,14 +45,15 @@ class NotApplicable(Exception):
 def _outcome(idata: DataTree, model: pm.Model, seconds: float) -> Outcome:
     stats = idata["sample_stats"]
     rate = next(stats[x] for x in ("accepted", "acceptance_rate", "mean_tree_accept") if x in stats)
-    draws = {rv.name: idata["posterior"][rv.name].values for rv in model.free_RVs}
+    draws = {rv.name: np.asarray(idata["posterior"][rv.name]) for rv in model.free_RVs}
     return Outcome(draws, seconds, float(rate.mean()))
 
 
 def _through_pm_sample(
     make_step: Callable[[pm.Model], Any], model: pm.Model, settings: Settings, seed: int
 ) -> Outcome:
-    step, began = make_step(model), []
+    step = make_step(model)
+    began: list[float] = []
 
     def stop_at_cap(trace: Any, draw: Any) -> None:
         if not began:
@@ -92,7 +93,9 @@ def tuned_random_walk(model: pm.Model) -> pm.Metropolis:
     """
     options = {"idata_kwargs": {"include_transformed": True}, "compute_convergence_checks": False}
     pilot = sample(chains=2, random_seed=0, quiet=True, model=model, **options)  # type: ignore[arg-type]
-    draws = np.hstack([pilot["posterior"][x.name].values.reshape(2000, -1) for x in model.value_vars])
+    draws = np.hstack(
+        [np.asarray(pilot["posterior"][x.name]).reshape(2000, -1) for x in model.value_vars]
+    )
     covariance = np.atleast_2d(np.cov(draws.T)) * 2.38**2 / draws.shape[1]
     return pm.Metropolis(S=covariance, blocked=True, model=model)
 
@@ -123,7 +126,9 @@ def _nutpie(adaptation: str, model: pm.Model, settings: Settings, seed: int) -> 
     return Outcome(None, settings.cap * (1 + _FEWEST_GRADIENTS * left / max(np.nansum(steps), 1)))
 
 
-def _in_threads(chain: Callable[[int], tuple], settings: Settings) -> tuple[list[tuple] | None, float]:
+def _in_threads(
+    chain: Callable[[int], tuple], settings: Settings
+) -> tuple[list[tuple] | None, float]:
     began = time.perf_counter()
     try:
         with ThreadPoolExecutor(settings.cores) as pool:
@@ -142,7 +147,9 @@ def _until(deadline: float, count: int) -> Any:
 def _plain_logistic(model: pm.Model) -> Any:
     structure = BIWLSMetropolis(model=model).sampler.structure
     family = structure.likelihoods[0].family
-    is_plain = len(model.basic_RVs) == 2 and structure.prior_precision.all() and not model.potentials
+    is_plain = (
+        len(model.basic_RVs) == 2 and structure.prior_precision.all() and not model.potentials
+    )
     if (family.name, family.link) != ("Bernoulli", "logit") or not is_plain:
         raise NotApplicable
     return structure
@@ -160,7 +167,10 @@ def _numpyro_dense(model: pm.Model, settings: Settings, seed: int) -> Outcome:
     logp = get_jaxified_logp(model)
     kernel = NUTS(potential_fn=lambda x: -logp([x.reshape(shape)]), dense_mass=True)
     keys = jax.random.split(jax.random.PRNGKey(seed), settings.chains)
-    states = [kernel.init(key, TUNE, start.data + jax.random.uniform(key, start.data.shape) - 0.5) for key in keys]
+    states = [
+        kernel.init(key, TUNE, start.data + jax.random.uniform(key, start.data.shape) - 0.5)
+        for key in keys
+    ]
 
     def iterate(state: Any, _: None) -> tuple:
         state = kernel.sample(state, (), {})
@@ -192,9 +202,10 @@ def _polya_gamma(model: pm.Model, settings: Settings, seed: int) -> Outcome:
 
     structure, burn_in = _plain_logistic(model), 100
     design = structure.likelihoods[0].design
-    if design.entry_value.size or structure.mixing[:, [structure.size]].nnz:
+    if structure.mixing[:, [structure.size]].nnz:
         raise NotApplicable
-    X = np.hstack(design.dense)[:, : design.rows].T @ structure.mixing[:, : structure.size]
+    columns = np.hstack([np.hstack(design.dense)[:, : design.rows].T, design.sparse[0].toarray()])
+    X = columns @ structure.mixing[:, : structure.size].toarray()
     counts, y = np.hstack(design.outcomes)[:, : design.rows]
     pull = X.T @ (counts * (y - 0.5)) + structure.prior_precision * structure.prior_mean
     deadline = time.perf_counter() + settings.cap
@@ -216,7 +227,9 @@ def _polya_gamma(model: pm.Model, settings: Settings, seed: int) -> Outcome:
 SAMPLERS: dict[str, Callable[[pm.Model, Settings, int], Outcome]] = {
     "sample": _compiled_chains,
     "biwls": partial(_through_pm_sample, lambda model: BIWLSMetropolis(model=model)),
-    "gamerman": partial(_through_pm_sample, lambda model: BIWLSMetropolis(proposal="gamerman", model=model)),
+    "gamerman": partial(
+        _through_pm_sample, lambda model: BIWLSMetropolis(proposal="gamerman", model=model)
+    ),
     "metropolis": partial(_through_pm_sample, lambda model: pm.Metropolis(model=model)),
     "metropolis-block": partial(_through_pm_sample, tuned_random_walk),
     "nuts": partial(_through_pm_sample, lambda model: None),
@@ -227,4 +240,9 @@ SAMPLERS: dict[str, Callable[[pm.Model, Settings, int], Outcome]] = {
 }
 OURS = ("sample", "biwls", "gamerman")
 NUTS_SAMPLERS = ("nuts", "nutpie", "nutpie-low-rank", "numpyro-dense")
-PACKAGES = {"nutpie": "nutpie", "nutpie-low-rank": "nutpie", "numpyro-dense": "numpyro", "polya-gamma": "polyagamma"}
+PACKAGES = {
+    "nutpie": "nutpie",
+    "nutpie-low-rank": "nutpie",
+    "numpyro-dense": "numpyro",
+    "polya-gamma": "polyagamma",
+}

@@ -61,6 +61,11 @@ class Chain:
     def coordinates(self) -> np.ndarray:
         return self.state.coordinates
 
+    @property
+    def work(self) -> float:
+        """The cost of a draw, in the units of `Structure.work`."""
+        return self.scheme.substeps * self.scheme.repeats * self.target.work
+
     def move_to(self, coordinates: np.ndarray) -> float:
         """Put the chain at `coordinates`, and return the log density there."""
         height = self.target.at(coordinates)
@@ -83,7 +88,7 @@ class Chain:
             self._normals.standard_normal(out=run.noise[: count * repeats])
             uniforms = 1 - self._uniforms.random((count * repeats, 4))
             run.plan[: count * repeats] = self.scheme.plan(uniforms)
-            run(self.target.density, count, repeats)
+            run(self.target.density, count, repeats, count * self.work)
             results = run.coordinates, run.statistics, run.head_gradients
             yield Batch(*(result[:count].copy() for result in results))
             draws -= count

@@ -32,7 +32,9 @@ def working_model(target: Target, points: Sequence[np.ndarray] | np.ndarray) -> 
         values += target.values
         scores += target.scores
     likelihoods = target.structure.likelihoods
-    grams = [x.design.gram(w) / len(points) for x, w in zip(likelihoods, target.weights, strict=True)]
+    grams = [
+        x.design.gram(w) / len(points) for x, w in zip(likelihoods, target.weights, strict=True)
+    ]
     gram = grams[0] if len(grams) == 1 else sp.csr_array(sp.block_diag(grams))
     return WorkingModel(np.mean(points, axis=0), values / len(points), scores / len(points), gram)
 
@@ -46,7 +48,6 @@ class Curvature:
         mixing = structure.mixing.toarray() if self._is_small else structure.mixing
         self._mixing = mixing
         self._head_mixing = mixing[:, structure.head]
-        self.effect_mixing = structure.mixing[:, structure.effects.coordinate] if len(structure.effects.coordinate) else None
         has_term = structure.coordinates_of(structure.other_terms)
         self._head_with_terms = np.flatnonzero(has_term[structure.head])
         self._effects_with_terms = has_term[structure.effects.coordinate]
@@ -60,7 +61,7 @@ class Curvature:
             for sign in (1, -1):
                 target.point.coordinates[:] = coordinates
                 target.point.coordinates[j] += sign * step
-                target.to_values()
+                target.to_values(work=0)
                 slopes[:, column] += target.values * (sign / (2 * step))
         slopes[: structure.size] = 0
         return np.nan_to_num(slopes, posinf=0, neginf=0)
@@ -112,7 +113,9 @@ class Curvature:
             scale = np.sqrt(np.where(diagonal > 0, diagonal, 1.0))
             values, vectors = scipy.linalg.eigh(secants / scale / scale[:, None])
             secants = (vectors * np.abs(values)) @ vectors.T * scale * scale[:, None]
-        precision[np.ix_(active, active)] += np.where(np.eye(len(active)), np.abs(secants) + missing, secants)
+        precision[np.ix_(active, active)] += np.where(
+            np.eye(len(active)), np.abs(secants) + missing, secants
+        )
         return precision
 
     def effect_prior(self, coordinates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -139,7 +142,7 @@ class Curvature:
     def _other_gradient(self, coordinates: np.ndarray) -> np.ndarray:
         target = self._target
         target.point.coordinates[:], target.coordinate_gradient[:] = coordinates, 0
-        target.other_terms()
+        target.other_terms(work=0)
         return np.nan_to_num(target.coordinate_gradient, posinf=0, neginf=0)
 
 

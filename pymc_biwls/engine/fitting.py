@@ -36,8 +36,9 @@ def _eliminate(
     model: WorkingModel,
     head_mixing: np.ndarray | sp.csr_array,
 ) -> tuple[Conditionals, np.ndarray, np.ndarray]:
-    """The effects' conditionals, the head precision they take, and their Fisher weight on scales."""
-    effects, mixing = structure.effects, curvature.effect_mixing
+    """The effects' conditionals, the head precision they take, and their weight on the scales."""
+    effects = structure.effects
+    mixing = structure.mixing[:, effects.coordinate]
     weighted = mixing.T @ model.gram
     data = sp.csr_array(weighted @ mixing)
     prior_precision, prior_mean = curvature.effect_prior(model.coordinates)
@@ -100,7 +101,7 @@ def _lower_factor(precision: sp.csr_array) -> sp.csr_array:
     else:
         options = {"SymmetricMode": True, "Equil": False}
         lu = splu(flipped.tocsc(), permc_spec="NATURAL", diag_pivot_thresh=0, options=options)
-        # SuperLU may reorder along the elimination tree, which leaves the factor's entries the same.
+        # SuperLU may reorder along the elimination tree, which changes no entry of the factor.
         upper = sp.csr_array(lu.U * lu.U.diagonal()[:, None] ** -0.5)[lu.perm_c][:, lu.perm_c]
     return sp.csr_array(upper[::-1, ::-1])
 

@@ -42,7 +42,8 @@ def find_mode(target: Target, curvature: Curvature, starts: list[np.ndarray]) ->
     tolerance = 1e-9 if flat.any() else 0.01 if structure.is_linear else 0.1
     if len(structure.drivers):
         tolerance = max(tolerance, 0.5 + 1e-3 * structure.size)
-    visited, last_move = [], np.zeros(structure.size)
+    visited: list[Mode] = []
+    last_move = np.zeros(structure.size)
     for _ in range(_MAX_ITERATIONS):
         metric = fit_metric(structure, curvature, working_model(target, [coordinates]))
         target.use(metric)
@@ -66,7 +67,9 @@ def find_mode(target: Target, curvature: Curvature, starts: list[np.ndarray]) ->
     return mode
 
 
-def _line_search(target: Target, u: np.ndarray, step: np.ndarray, height: float) -> np.ndarray | None:
+def _line_search(
+    target: Target, u: np.ndarray, step: np.ndarray, height: float
+) -> np.ndarray | None:
     """The best point among some multiples of the IWLS step, if any is an improvement."""
     structure, head = target.structure, len(target.structure.head)
     reach = np.abs(target.metric.root @ step[:head])[np.isin(structure.head, structure.drivers)]

@@ -1,5 +1,6 @@
 """One pass over a likelihood's rows: predictors, row mathematics and scores, block by block."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -14,6 +15,7 @@ from pymc_biwls.families.base import Family
 from pymc_biwls.native.internals import define
 from pymc_biwls.native.routine import Routine, loop, source_digest, summing
 from pymc_biwls.native.scalar_code import ScalarCode
+from pymc_biwls.native.vector_math import log1p_unit
 from pymc_biwls.structure import Likelihood
 
 # What a pass computes, each including those before it. Inner sub-steps need only the gradient.
@@ -25,20 +27,22 @@ def bind_pass(
     blocks: range,
     wanted: np.ndarray,
     multipliers: np.ndarray,
-    scores: np.ndarray,
-    log_f: np.ndarray,
+    sums: np.ndarray,
     weights: np.ndarray,
 ) -> Routine:
-    """A routine that adds some blocks' sums to the columns' `scores`, `log_f[0]` and `weights`."""
+    """A routine that adds some blocks' log density, then each column's score, to `sums`."""
     family, design = likelihood.family, likelihood.design
     outcomes, predictors = design.outcomes.shape[1] - 1, len(design.is_shared)
     digest = source_digest(__file__, design_module.__file__, *SOURCE_FILES)
     key = f"{family.name} {family.link} {family.key} {design.is_shared} {outcomes} {digest}"
-    arrays = [wanted, np.array([blocks.start, blocks.stop, design.rows])]
+    arrays = [
+        wanted,
+        np.array([blocks.start, blocks.stop, design.rows, design.rows < design.model_rows]),
+    ]
     arrays += [design.dense, design.dense_start, design.outcomes.reshape(len(design.dense), -1)]
     arrays += [design.entry_start, design.entry_slot, design.entry_column, design.entry_value]
-    arrays += [multipliers, scores, log_f, weights.reshape(len(weights), -1)]
-    arrays += [_aligned_zeros((2 * predictors + 1) * BLOCK)]
+    arrays += [multipliers, sums[1:], sums[:1], weights.reshape(len(weights), -1)]
+    arrays += [_aligned_zeros((2 * predictors + 2) * BLOCK)]
     return Routine("rows", key, partial(_build, family, design.is_shared, outcomes), arrays)
 
 
@@ -59,7 +63,7 @@ def _row_loop(
 
 
 def _build(family: Family, is_shared: tuple[bool, ...], outcome_count: int) -> Callable:
-    # `work` holds a block of each predictor, then of each score, then of the log density.
+    # `work` holds a block of each predictor, of each score, of the log density and of its factor.
     predictors = len(is_shared)
     etas = [pt.dscalar() for _ in is_shared]
     count, *outcomes = data = [pt.dscalar() for _ in range(1 + outcome_count)]
@@ -73,17 +77,15 @@ def _build(family: Family, is_shared: tuple[bool, ...], outcome_count: int) -> C
     def stores(statement: str, values: dict[int, Variable]) -> dict[str, Variable]:
         return {statement.format(k * BLOCK): count * value for k, value in values.items()}
 
-    scores = dict(enumerate(row.scores, predictors))
+    score_stores = stores("work[{} + i] =", dict(enumerate(row.scores, predictors)))
+    value_stores = stores("work[{} + i] =", {2 * predictors: row.log_density})
+    if has_factor := row.factor is not None:
+        value_stores[f"work[{(2 * predictors + 1) * BLOCK} + i] ="] = row.factor
     pairs = weight_pairs(predictors)
     weights = {pairs.index(pair): weight for pair, weight in row.weights.items()}
-    gradient_rows, value_rows, weight_rows = (
-        _row_loop(inputs, shared, stores(statement, values))
-        for statement, values in [
-            ("work[{} + i] =", scores),
-            ("work[{} + i] =", scores | {2 * predictors: row.log_density}),
-            ("weights[{} + i] +=", weights),
-        ]
-    )
+    gradient_rows = _row_loop(inputs, shared, score_stores)
+    value_rows = _row_loop(inputs, shared, score_stores | value_stores)
+    weight_rows = _row_loop(inputs, shared, stores("weights[{} + i] +=", weights))
 
     @loop
     def run(
@@ -102,9 +104,10 @@ def _build(family: Family, is_shared: tuple[bool, ...], outcome_count: int) -> C
         weights: np.ndarray,
         work: np.ndarray,
     ) -> None:
+        first, stop, rows, is_merged = extent[0], extent[1], extent[2], extent[3] != 0
         residuals = work[predictors * BLOCK :]
-        for block in range(extent[0], extent[1]):
-            count = min(BLOCK, extent[2] - block * BLOCK)
+        for block in range(first, stop):
+            count = min(BLOCK, rows - block * BLOCK)
             padded = (count + 15) & -16  # whole vectors: the design's padding is zero
             entries = range(np.uint64(entry_start[block]), np.uint64(entry_start[block + 1]))
             for k in range(predictors):
@@ -117,7 +120,15 @@ def _build(family: Family, is_shared: tuple[bool, ...], outcome_count: int) -> C
                 gradient_rows(count, work, data[block], weights[block])
             else:
                 value_rows(count, work, data[block], weights[block])
-                log_f[0] += _sum(work[2 * predictors * BLOCK :], count)
+                terms, factors = (
+                    residuals[predictors * BLOCK :],
+                    residuals[(predictors + 1) * BLOCK :],
+                )
+                if has_factor and is_merged:
+                    _add_counted_logs(factors, data[block], terms, count)
+                elif has_factor:
+                    log_f[0] += _log_product(factors, count)
+                log_f[0] += _sum(terms, count)
             if wanted[0] == WEIGHTS:
                 weight_rows(count, work, data[block], weights[block])
 
@@ -177,6 +188,22 @@ def _collect(
             s0 += x0[i] * residual[i]
         scores[j] += s0
         j += 1
+
+
+@summing
+def _log_product(factors: np.ndarray, count: int) -> float:
+    product = 1.0
+    for i in range(count):
+        product *= factors[i]
+    return math.log(product)
+
+
+@loop
+def _add_counted_logs(
+    factors: np.ndarray, counts: np.ndarray, terms: np.ndarray, count: int
+) -> None:
+    for i in range(count):
+        terms[i] -= counts[i] * log1p_unit(1.0 / factors[i] - 1.0)
 
 
 @summing

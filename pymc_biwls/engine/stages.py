@@ -51,6 +51,17 @@ def sparse_product(
 
 
 @loop
+def add_shards(shards: np.ndarray, log_f: np.ndarray, scores: np.ndarray) -> None:
+    """Add up, in a fixed order, and clear rows of (log density, scores)."""
+    for shard in shards:
+        log_f[0] += shard[0]
+        for j in range(len(scores)):
+            scores[j] += shard[1 + j]
+        for j in range(len(shard)):
+            shard[j] = 0.0
+
+
+@loop
 def normal_prior(
     mean: np.ndarray,
     precision: np.ndarray,

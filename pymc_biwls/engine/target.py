@@ -1,6 +1,8 @@
 """The log density and its gradient, assembled from routines over one set of buffers."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import Executor
+from itertools import pairwise
 
 import numpy as np
 import scipy.sparse as sp
@@ -10,8 +12,12 @@ from pymc_biwls.engine import stages, transport
 from pymc_biwls.engine.metric import Conditionals, Metric
 from pymc_biwls.engine.row_pass import VALUE, bind_pass
 from pymc_biwls.engine.transition import Point
-from pymc_biwls.native.routine import Routine, bind, in_order
+from pymc_biwls.native.routine import Callback, Routine, bind, in_order, in_parallel
 from pymc_biwls.structure import Piece, Structure
+
+_SHARD_WORK = 2_000_000  # half a millisecond, against a tenth of that to wake a thread
+_MAX_SHARDS = 8
+_CACHE_LINE = 8
 
 
 class Target:
@@ -21,20 +27,31 @@ class Target:
     and `coordinate_gradient`, and with `WEIGHTS` adds the rows' weights to `weights`.
     """
 
-    def __init__(self, structure: Structure, given: Mapping[str, np.ndarray]) -> None:
-        self.structure = structure
+    def __init__(
+        self, structure: Structure, given: Mapping[str, np.ndarray], helpers: Executor | None = None
+    ) -> None:
+        self.structure, self.work = structure, structure.work
         columns, values = structure.mixing.shape
         self.point = point = Point.zeros(structure.size)
         self.wanted = np.array([VALUE])
         self.values, self._adjoint = np.zeros(values), np.zeros(values)
         self._multipliers, self.scores = np.zeros(columns), np.zeros(columns)
         self.coordinate_gradient = np.zeros(structure.size)
-        self._given = {name: np.array(value, dtype=_held_as(value)) for name, value in given.items()}
+        self._given = {
+            name: np.array(value, dtype=_held_as(value)) for name, value in given.items()
+        }
         self._is_inverse = np.zeros(1, dtype=bool)
 
         self.to_values = in_order(
             [
-                bind(stages.begin, point.coordinates, self.values, self._adjoint, self.scores, point.log_f),
+                bind(
+                    stages.begin,
+                    point.coordinates,
+                    self.values,
+                    self._adjoint,
+                    self.scores,
+                    point.log_f,
+                ),
                 *(
                     leaf.graph.bind_value(self._arguments(leaf), self.values[span])
                     for leaf, span in structure.leaves
@@ -52,9 +69,15 @@ class Target:
         self._from_values = in_order(
             [
                 _bind_product(structure.mixing, self.values, self._multipliers),
-                *self._bind_passes(),
+                *self._bind_passes(helpers),
                 _bind_product(structure.mixing.T.tocsr(), self.scores, self._adjoint),
-                bind(stages.normal_prior, *prior, point.coordinates, point.log_f, self.coordinate_gradient),
+                bind(
+                    stages.normal_prior,
+                    *prior,
+                    point.coordinates,
+                    point.log_f,
+                    self.coordinate_gradient,
+                ),
                 self.other_terms,
             ]
         )
@@ -62,7 +85,9 @@ class Target:
             [
                 *self._for_products(stages.multiply_back, self.values, self._adjoint),
                 *(
-                    leaf.graph.bind_pullback(self._arguments(leaf), self._adjoint[span], self._gradients(leaf))
+                    leaf.graph.bind_pullback(
+                        self._arguments(leaf), self._adjoint[span], self._gradients(leaf)
+                    )
                     for leaf, span in structure.leaves
                     if leaf.sampled
                 ),
@@ -73,21 +98,32 @@ class Target:
         neutral = Conditionals.neutral(structure) if has_effects else None
         self.use(Metric(np.zeros(head), np.eye(head), neutral))
 
-    def _bind_passes(self) -> list[Routine]:
-        self.weights, passes, first = [], [], 0
+    def _bind_passes(self, helpers: Executor | None) -> list[Routine | Callback]:
+        """Tall data are cut into shards by their size alone, so threads never change a result."""
+        self.weights: list[np.ndarray] = []
+        passes: list[Routine | Callback] = []
+        first = 0
         for likelihood in self.structure.likelihoods:
             design = likelihood.design
             span = slice(first, first := first + design.columns)
-            pairs = len(weight_pairs(len(design.is_shared)))
-            self.weights.append(np.zeros((len(design.dense), pairs, BLOCK)))
-            outputs = self.scores[span], self.point.log_f, self.weights[-1]
-            blocks = range(len(design.dense))
-            passes.append(bind_pass(likelihood, blocks, self.wanted, self._multipliers[span], *outputs))
+            blocks, pairs = len(design.dense), len(weight_pairs(len(design.is_shared)))
+            self.weights.append(weights := np.zeros((blocks, pairs, BLOCK)))
+            count = int(np.clip(design.work // _SHARD_WORK, 1, min(_MAX_SHARDS, blocks)))
+            sums = np.zeros((count, 1 + design.columns + _CACHE_LINE))
+            edges = np.linspace(0, blocks, count + 1).astype(int)
+            shards = [
+                bind_pass(
+                    likelihood, range(*ends), self.wanted, self._multipliers[span], row, weights
+                )
+                for ends, row in zip(pairwise(edges), sums, strict=True)
+            ]
+            passes += [in_parallel(shards, helpers)] if helpers and count > 1 else shards
+            passes.append(bind(stages.add_shards, sums, self.point.log_f, self.scores[span]))
         return passes
 
-    def _for_products(self, stage: object, *arrays: np.ndarray) -> list[Routine]:
+    def _for_products(self, stage: Callable, *arrays: np.ndarray) -> list[Routine]:
         products = self.structure.products
-        return [bind(stage, products, *arrays)] if len(products) else []  # type: ignore[arg-type]
+        return [bind(stage, products, *arrays)] if len(products) else []
 
     def _arguments(self, piece: Piece) -> list[np.ndarray]:
         blocks = (self.structure.blocks[name] for name in piece.sampled)
@@ -110,23 +146,34 @@ class Target:
         if (conditionals := metric.conditionals) is not None:
             coupling = conditionals.coupling
             shared = [*self.structure.effects, conditionals.held, conditionals.head_coupling]
-            shared += [coupling.indptr.astype(np.uint64), (coupling.indices + len(head)).astype(np.uint32)]
-            shared += [coupling.data.copy(), np.zeros((coupling.shape[0], 2)), np.zeros(len(point.u))]
+            shared += [
+                coupling.indptr.astype(np.uint64),
+                (coupling.indices + len(head)).astype(np.uint32),
+            ]
+            shared += [
+                coupling.data.copy(),
+                np.zeros((coupling.shape[0], 2)),
+                np.zeros(len(point.u)),
+            ]
             leading = self._is_inverse, head, conditionals.head_centre
             state = point.coordinates, self.values
-            there = [bind(transport.colour_effects, *leading, *shared, point.u, *state, point.log_f)]
+            there = [
+                bind(transport.colour_effects, *leading, *shared, point.u, *state, point.log_f)
+            ]
             back = [bind(transport.colour_effects_back, head, *shared, *state, *gradients)]
         head_back = bind(transport.colour_head_back, head, metric.root, *gradients)
         self._from_head = in_order(
             [self.to_values, *there, self._from_values, *back, self._leaves_back, head_back]
         )
-        colour = bind(transport.colour_head, head, metric.offset, metric.root, point.u, point.coordinates)
+        colour = bind(
+            transport.colour_head, head, metric.offset, metric.root, point.u, point.coordinates
+        )
         self.density = in_order([colour, self._from_head])
 
     def at_whitened(self, u: np.ndarray, wanted: int = VALUE) -> float:
         """Evaluate at u, and return the log density of u."""
         self.point.u[:], self.wanted[0] = u, wanted
-        self.density()
+        self.density(self.work)
         return self._total()
 
     def at(self, coordinates: np.ndarray, wanted: int = VALUE) -> float:
@@ -135,7 +182,7 @@ class Target:
         The head's part of `point.u` is left as it was: `whiten_head` completes it.
         """
         self.point.coordinates[:], self.wanted[0], self._is_inverse[0] = coordinates, wanted, True
-        self._from_head()
+        self._from_head(self.work)
         self._is_inverse[0] = False
         return self._total()
 

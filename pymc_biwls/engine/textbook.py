@@ -50,7 +50,9 @@ def compiled_formulas() -> Formulas:
         kernel.log_proposal_density(reverse, here.beta),
     )
     return Formulas(
-        compiled([here.beta, vector, matrix], list(kernel.iwls_proposal(here.beta, vector, matrix))),
+        compiled(
+            [here.beta, vector, matrix], list(kernel.iwls_proposal(here.beta, vector, matrix))
+        ),
         compiled([*forward, vector], [kernel.propose(forward, vector)]),
         compiled([*here, *there], [log_ratio]),
     )
@@ -71,6 +73,11 @@ class TextbookChain:
     @property
     def coordinates(self) -> np.ndarray:
         return self._state.beta
+
+    @property
+    def work(self) -> float:
+        """The cost of a draw, in the units of `Structure.work`; Python's share is the constant."""
+        return self.target.work * len(self.coordinates) + 1e6
 
     def _likelihood_precision(self, beta: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """X'WX, with the log density and gradient from the same pass."""
@@ -93,15 +100,22 @@ class TextbookChain:
 
     def advance(self, draws: int) -> Batch:
         size = len(self.coordinates)
-        batch = Batch(np.empty((draws, size)), np.empty((draws, len(STATISTICS))), np.empty((draws, 0)))
+        batch = Batch(
+            np.empty((draws, size)), np.empty((draws, len(STATISTICS))), np.empty((draws, 0))
+        )
         for draw in range(draws):
             here = self._state
-            (beta,) = self._formulas.propose(here.mean, here.factor, self._rng.standard_normal(size))
+            (beta,) = self._formulas.propose(
+                here.mean, here.factor, self._rng.standard_normal(size)
+            )
             there = self.state_at(beta)
             log_ratio = self.log_ratio(here, there)
             failed = not log_ratio < np.inf
             accept = 0.0 if failed else np.exp(min(log_ratio, 0.0))
             if accepted := self._rng.random() < accept:
                 self._state = there
-            batch.coordinates[draw], batch.statistics[draw] = self.coordinates, (accept, accepted, 1, failed)
+            batch.coordinates[draw], batch.statistics[draw] = (
+                self.coordinates,
+                (accept, accepted, 1, failed),
+            )
         return batch

@@ -50,9 +50,9 @@ class Transitions:
         key = source_digest(__file__, kernel.__file__)
         self._routine = Routine("transitions", key, _build, arrays)
 
-    def __call__(self, density: Routine, draws: int, repeats: int) -> None:
+    def __call__(self, density: Routine, draws: int, repeats: int, work: float = np.inf) -> None:
         self._settings[:] = density.handle, draws, repeats
-        self._routine()
+        self._routine(work)
 
 
 @loop
@@ -144,6 +144,11 @@ def _build() -> Callable:
             _copy(state_coordinates, draws[draw])
             _copy(state_gradient, head_gradients[draw])
             row = statistics[draw]
-            row[0], row[1], row[2], row[3] = accept / repeats, accepted / repeats, substeps, failures
+            row[0], row[1], row[2], row[3] = (
+                accept / repeats,
+                accepted / repeats,
+                substeps,
+                failures,
+            )
 
     return run

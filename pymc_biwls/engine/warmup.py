@@ -4,7 +4,6 @@ Every choice rests on counts and acceptance, never on the clock, so a seed repea
 """
 
 from collections.abc import Generator, Iterator
-from dataclasses import replace
 
 import numpy as np
 
@@ -17,11 +16,13 @@ from pymc_biwls.engine.target import Target
 
 _ROUNDS = (24, 48, 96, 192, 384)
 _USUAL_MOST = 360
+_COSTLY = 3e6  # work in a transition from which more draws serve as well as more repeats
+_TINY = 30_000  # work up to which a sub-step costs less than recording a draw does
 _POINTS_FOR_WEIGHTS = 24
 
 
 def dispersed_start(target: Target, mode: Mode, rng: np.random.Generator) -> np.ndarray:
-    """A point wider than the posterior, so that R-hat has something to find, but not past a wall."""
+    """A point spread wider than the posterior, for R-hat's sake, but not past a wall."""
     target.use(mode.metric)
     size, head = target.structure.size, len(target.structure.head)
     u = rng.standard_normal(size)
@@ -47,7 +48,7 @@ class WarmUp:
 
     def __iter__(self) -> Iterator[Batch]:
         chain, done = self._chain, 0
-        has_scales = len(self._structure.drivers) > 0
+        has_scales = self._structure.has_scales
         chain.scheme = Scheme(fineness=3.0 if has_scales else 1.0)
         for number, length in enumerate(_ROUNDS):
             draws = yield from self._tune_fineness(length)
@@ -58,7 +59,7 @@ class WarmUp:
             if done >= max(needed, self._at_least / 2) and change < 0.4 + 0.6 * number:
                 break
         if done > _ROUNDS[0]:
-            draws = yield from self._tune_fineness(192 if has_scales else min(length, 96))
+            draws = yield from self._tune_fineness(144 if has_scales else min(length, 96))
             self._choose_repeats(draws, has_scales)
 
     def _target_rejection(self) -> float:
@@ -66,24 +67,31 @@ class WarmUp:
             return 1 - self._target_accept
         # Rejections gather in the tails, so few are wanted while a sub-step or two avoid them.
         # Against a wall they fall slowly, and finer paths would cost more than they gain.
-        return float(np.interp(np.log2(self._chain.scheme.fineness), [1.3, 4], [0.04, 0.17]))
+        fewest = 0.025 if self._structure.work < _TINY else 0.045
+        return float(
+            np.interp(np.log2(self._chain.scheme.fineness), [1.5, 3, 5], [fewest, 0.1, 0.15])
+        )
 
     def _tune_fineness(self, length: int) -> Generator[Batch, None, Batch]:
         """Rejections fall as the square of the fineness: estimate the constant, and solve."""
         chain, batches = self._chain, []
         rejections = exposure = 0.0
         size = max(8, length // 4)
+        # Later on, a run of rejections more often means a passing visit to a wall.
+        growth = 2.5 if length < _ROUNDS[2] or chain.scheme.fineness < 8 else 1.3
         for _ in range(length // size):
             batches.append(chain.advance(size))
             yield batches[-1]
             rejection, fineness = 1 - batches[-1].statistic("accept").mean(), chain.scheme.fineness
-            if rejection > 0.7:
+            if rejection > 0.7 and length < _ROUNDS[2]:
                 rejections, exposure, wanted = 0.0, 0.0, 2.5 * fineness
             else:
                 rejections = 0.8 * rejections + rejection
                 exposure = 0.8 * exposure + fineness**-2
                 wanted = np.sqrt(rejections / exposure / self._target_rejection())
-            wanted = np.clip(wanted, max(1.0, 0.6 * fineness), min(2.5 * fineness, 20 * MAX_SUBSTEPS))
+            wanted = np.clip(
+                wanted, max(1.0, 0.6 * fineness), min(growth * fineness, 20 * MAX_SUBSTEPS)
+            )
             chain.scheme = chain.scheme._replace(fineness=float(wanted))
         return joined(batches)
 
@@ -107,7 +115,9 @@ class WarmUp:
         # A quarter turn decorrelates a coordinate only if the metric has its sd.
         excess = head.std(axis=0) / np.linalg.norm(metric.root, axis=1)
         noise = np.sqrt(np.log(2 * len(excess) + 1) / len(head))
-        chain.scheme = chain.scheme._replace(turns=float(np.clip(excess.max(initial=1) - noise, 1, 8)))
+        chain.scheme = chain.scheme._replace(
+            turns=float(np.clip(excess.max(initial=1) - noise, 1, 8))
+        )
         return float(2 * np.abs(np.log(moved)).max(initial=0))
 
     def _choose_repeats(self, draws: Batch, has_scales: bool) -> None:
@@ -115,10 +125,18 @@ class WarmUp:
         head = draws.coordinates[:, self._structure.head]
         centred = head - head.mean(axis=0)
         spread = np.maximum((centred**2).sum(axis=0), 1e-300)
-        correlation = ((centred[1:] * centred[:-1]).sum(axis=0) / spread).max(initial=0)
-        # Scales have slow tails that a short window misses, so they get no benefit of the doubt.
-        if not has_scales:
-            correlation -= np.sqrt(2 * np.log(head.shape[1] + 1) / len(head))
-        wanted = 0.12 if has_scales else 0.3
-        repeats = np.ceil(np.log(wanted) / np.log(np.clip(correlation, wanted, 0.9)))
-        self._chain.scheme = self._chain.scheme._replace(repeats=int(min(repeats, MAX_REPEATS)))
+        correlation = (centred[1:] * centred[:-1]).sum(axis=0) / spread
+        doubt = np.full(len(correlation), np.sqrt(2 * np.log(len(correlation) + 1) / len(head)))
+        structure, scheme = self._structure, self._chain.scheme
+        is_slow = structure.coordinates_of(structure.other_terms)
+        is_slow[structure.drivers] = True
+        wanted, least, is_plain = 0.25, 1, not is_slow.any()
+        if has_scales or scheme.fineness > 2.2 + 0.4 * is_plain:
+            # Scales and dispersions have slow tails that a short window misses.
+            doubt[is_slow[structure.head]] = 0
+            if structure.work < _TINY or not (is_plain or has_scales):
+                wanted, least = 0.15, 2
+        worst = np.clip((correlation - doubt).max(initial=0), wanted, 0.9)
+        repeats = np.clip(np.ceil(np.log(wanted) / np.log(worst)), least, MAX_REPEATS)
+        if scheme.substeps * structure.work < _COSTLY or has_scales:
+            self._chain.scheme = scheme._replace(repeats=int(repeats))

@@ -21,6 +21,8 @@ class Row(NamedTuple):
 
     Weights shape the proposal only, so an approximation costs speed and never accuracy.
     """
+    factor: Variable | None = None
+    """A number in [1/2, 1] whose log adds to `log_density`: a block then needs one log, not 256."""
 
 
 @dataclass(frozen=True)

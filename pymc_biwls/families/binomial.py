@@ -10,13 +10,18 @@ from pymc_biwls.families.base import Family, Row, register
 from pymc_biwls.families.special import LINKS, Tails
 
 
-def logit_row(eta: Variable, y: Variable, trials: Variable | float = 1.0) -> Row:
+def logit_row(eta: Variable, y: Variable, trials: Variable) -> Row:
     p = pt.sigmoid(eta)
     return Row(
         y * eta - trials * pt.softplus(eta),
         [y - trials * p],
         {(0, 0): trials * p * pt.sigmoid(-eta)},
     )
+
+
+def bernoulli_logit_row(eta: Variable, y: Variable) -> Row:
+    row = logit_row(eta, y, pt.constant(1.0))
+    return row._replace(log_density=y * eta - pt.maximum(eta, 0), factor=pt.sigmoid(abs(eta)))
 
 
 def latent_row(
@@ -34,7 +39,9 @@ def _predictors(link: Callable[[Variable], Variable], p: Variable) -> list[Varia
     return [link(p)]
 
 
+_LOGIT_ROWS: list[Callable[..., Row]] = [bernoulli_logit_row, logit_row]
+
 for _name, (_link, _tails) in LINKS.items():
-    _row = logit_row if _name == "logit" else partial(latent_row, _tails)
-    register("bernoulli", Family("Bernoulli", _name, _row), partial(_predictors, _link))
-    register("binomial", Family("Binomial", _name, _row), partial(_predictors, _link), 1)
+    _single, _many = [partial(latent_row, _tails)] * 2 if _name != "logit" else _LOGIT_ROWS
+    register("bernoulli", Family("Bernoulli", _name, _single), partial(_predictors, _link))
+    register("binomial", Family("Binomial", _name, _many), partial(_predictors, _link), 1)

@@ -93,7 +93,11 @@ def _location_and_scale(mean: Variable, sigma: Variable) -> list[Variable]:
 
 
 register("normal", Family("Normal", "identity", normal_row), _location_and_scale)
-register("lognormal", Family("LogNormal", "identity", normal_row, lambda y: [np.log(y)]), _location_and_scale)
+register(
+    "lognormal",
+    Family("LogNormal", "identity", normal_row, lambda y: [np.log(y)]),
+    _location_and_scale,
+)
 register(
     "t",
     Family("StudentT", "identity", student_t_row),
@@ -105,4 +109,8 @@ register(
     Family("Gamma", "log", gamma_row, lambda y: [y, np.log(y)]),
     lambda shape, scale: [pt.log(shape * scale), pt.log(shape)],
 )
-register("beta", Family("Beta", "logit", beta_row, lambda y: [np.log(y), np.log1p(-y)]), lambda a, b: [pt.log(a / b), pt.log(a + b)])
+register(
+    "beta",
+    Family("Beta", "logit", beta_row, lambda y: [np.log(y), np.log1p(-y)]),
+    lambda a, b: [pt.log(a / b), pt.log(a + b)],
+)

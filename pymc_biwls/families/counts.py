@@ -75,6 +75,8 @@ register(
 )
 register(
     "zero_inflated_negative_binomial",
-    Family("ZeroInflatedNegativeBinomial", "log", partial(zero_inflated_row, negative_binomial_row)),
+    Family(
+        "ZeroInflatedNegativeBinomial", "log", partial(zero_inflated_row, negative_binomial_row)
+    ),
     lambda psi, alpha, p: [logit(psi), *_negative_binomial_predictors(alpha, p)],
 )

@@ -75,7 +75,7 @@ class Graph:
 
         def pull_back(output: Variable) -> tuple[list, list]:
             weights = pt.dvector()
-            return [weights], self._gradient((weights * output).sum())
+            return [weights], self._gradient((weights * output.ravel()).sum())
 
         build = partial(self._compile, pull_back)
         return Routine("pullback", self.key, build, [*arguments, *self.data, adjoint, *gradients])
@@ -98,8 +98,14 @@ class Graph:
             f"{name}.astype(np.float32)" if variable.dtype == "float32" else name
             for name, variable in zip(inputs, graph.inputs, strict=True)
         ]
-        lines = [f"def run({', '.join(inputs + results)}):"]
-        lines += [f"outputs = function({', '.join(arguments)})"]
+        # An error cannot cross a C call. As NaN it rejects the proposal, where it would be lost.
+        lines = [f"def run({', '.join(inputs + results)}):", "try:"]
+        lines += [f"    outputs = function({', '.join(arguments)})"]
+        lines += [
+            "except Exception:",
+            *(f"    {name}[:] = np.nan" for name in results),
+            "    return",
+        ]
         lines += [f"add({name}, np.asarray(outputs[{i}]))" for i, name in enumerate(results)]
         names = {"function": jit_graph(graph), "add": _add, "np": np}
         return numba.njit(define("\n    ".join(lines), "run", names), no_cpython_wrapper=True)

@@ -32,7 +32,7 @@ _UFUNCS: dict[str, Callable] = {
 
 
 def operation(variable: Variable) -> str:
-    """The class name of the operation that makes `variable`, seen through Elemwise and Blockwise."""
+    """The class name of the operation that makes `variable`, inside any Elemwise or Blockwise."""
     if variable.owner is None:
         return ""
     op = variable.owner.op

@@ -10,6 +10,7 @@ import ctypes
 import hashlib
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,8 @@ from pymc_biwls.native.internals import NO_REFERENCE_COUNTS, define
 
 _SIGNATURE = numba.void(numba.types.CPointer(numba.int64))
 _PROTOTYPE = ctypes.CFUNCTYPE(None, ctypes.c_int64)
+_PROTOTYPE_WITH_GIL = ctypes.PYFUNCTYPE(None, ctypes.c_int64)
+_BRIEF = 400_000  # multiply-adds: about a tenth of a millisecond
 _loaded: dict[tuple, Any] = {}
 _loading = threading.Lock()
 
@@ -114,11 +117,12 @@ class Routine:
         self._arrays = tuple(arrays)
         self.parts: tuple = ()
         self._table = np.array(table, dtype=np.int64)
-        self._function = _PROTOTYPE(address)
+        self._address = address
         self.handle: int = self._table.ctypes.data
 
-    def __call__(self) -> None:
-        self._function(self.handle)
+    def __call__(self, work: float = np.inf) -> None:
+        """Run. With little `work`, keep the GIL: handing it over and back would take longer."""
+        (_PROTOTYPE if work > _BRIEF else _PROTOTYPE_WITH_GIL)(self._address)(self.handle)
 
 
 def bind(function: Callable, *arrays: np.ndarray) -> Routine:
@@ -143,10 +147,15 @@ def in_order(routines: Sequence["Routine | Callback"]) -> Routine:
 class Callback:
     """A Python function behind a handle, for compiled code to call."""
 
-    def __init__(self, function: Callable[[], None]) -> None:
+    def __init__(self, function: Callable[[], object]) -> None:
         self._function = _PROTOTYPE(lambda table: function())
         self._table = np.array([ctypes.cast(self._function, ctypes.c_void_p).value], np.int64)
         self.handle: int = self._table.ctypes.data
+
+
+def in_parallel(routines: Sequence[Routine], helpers: Executor) -> Callback:
+    """Independent routines, shared out among threads."""
+    return Callback(lambda: list(helpers.map(Routine.__call__, routines)))
 
 
 def _load(name: str, key: str, build: Callable[[], Callable], layout: tuple) -> Any:
@@ -168,9 +177,7 @@ def _load(name: str, key: str, build: Callable[[], Callable], layout: tuple) -> 
     @overload(body, strict=False, jit_options={"no_cfunc_wrapper": True})
     def implement(*arrays: Any) -> Callable:
         function = build_once()
-        return define(
-            "def forward(*arrays): function(*arrays)", "forward", {"function": function}
-        )
+        return define("def forward(*arrays): function(*arrays)", "forward", {"function": function})
 
     entry = define(
         f"def biwls_{name}(table): body({', '.join(arguments)})",

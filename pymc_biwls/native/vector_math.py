@@ -5,7 +5,7 @@ zero, and `gammaln` and `digamma` are for positive arguments.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numba
@@ -44,7 +44,7 @@ def _reinterpreter(source: Any, target: Any) -> Callable:
     return reinterpret
 
 
-def _polynomial(coefficients: Sequence[float]) -> Callable:
+def _polynomial(coefficients: Iterable[Any]) -> Callable:
     """A polynomial, lowest power first, summed in pairs so that its terms run in parallel."""
 
     @intrinsic

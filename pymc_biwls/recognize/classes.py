@@ -10,8 +10,8 @@ from pymc_biwls.families.categorical import ORDINAL, SOFTMAX
 from pymc_biwls.families.special import LINKS
 from pymc_biwls.native.interpreter import evaluate, operation
 from pymc_biwls.recognize.forms import Form, total
-from pymc_biwls.recognize.links import ANALYTIC, snapped
 from pymc_biwls.recognize.linear import GATHERS, LinearReader, NotLinear, rearranged
+from pymc_biwls.recognize.links import ANALYTIC, snapped
 
 # PyMC's ordered probit picks between equal formulas by the sign of its argument.
 _IN_CUMULATIVE_LINKS = ANALYTIC | GATHERS | {"Join", "Switch", "EQ", "LT", "GT", "MakeVector"}
@@ -63,9 +63,9 @@ def _softmax_input(reader: LinearReader, p: Variable) -> Variable | None:
         if operation(odds) == "Exp" and operation(divisor) == "DimShuffle":
             (summed,) = divisor.owner.inputs
             is_sum = operation(summed) == "Sum" and summed.owner.inputs[0] is odds
-            if is_sum and summed.owner.op.axis in ((last,), None if not last else (last,)):
-                if list(divisor.owner.op.new_order) == [*range(last), "x"]:
-                    return odds.owner.inputs[0]
+            is_by_row = list(divisor.owner.op.new_order) == [*range(last), "x"]
+            if is_sum and is_by_row and (not last or summed.owner.op.axis == (last,)):
+                return odds.owner.inputs[0]
     return None
 
 
@@ -81,7 +81,11 @@ def _cumulative_link(reader: LinearReader, p: Variable, classes: int) -> tuple[F
             continue
         for variable in between:
             name = operation(variable)
-            if variable is not candidate and graphs.roots(variable) and name not in _IN_CUMULATIVE_LINKS:
+            if (
+                variable is not candidate
+                and graphs.roots(variable)
+                and name not in _IN_CUMULATIVE_LINKS
+            ):
                 raise NotLinear(name)
         if found := _probe(p, candidate, shape):
             return found[0], reader.form(candidate).scaled(found[1])

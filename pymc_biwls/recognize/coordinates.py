@@ -69,7 +69,9 @@ def _is_packed_factor(matrix: Variable) -> bool:
     if operation(matrix) != "AdvancedIncSubtensor":
         return False
     background, _, *indices = matrix.owner.inputs
-    if any(x.owner is None and not isinstance(x, Constant) for x in ancestors([background, *indices])):
+    if any(
+        x.owner is None and not isinstance(x, Constant) for x in ancestors([background, *indices])
+    ):
         return False
     rows, columns = evaluate(indices) if len(indices) == 2 else (0, 1)
     return bool(np.all(rows >= columns)) and not constant(background).any()
@@ -182,9 +184,9 @@ class Coordinates:
         """PyMC's value variables by name, each with a leading axis over the rows of `draws`."""
         values = self._graph.values
         parts = {
-            name: draws[:, block.span].reshape(len(draws), *block.shape).astype(
-                values[name].dtype, copy=False
-            )
+            name: draws[:, block.span]
+            .reshape(len(draws), *block.shape)
+            .astype(values[name].dtype, copy=False)
             for name, block in self.blocks.items()
         }
         if self.standardised:

@@ -1,5 +1,7 @@
 """Say which datum rules out a finite log density, if one does."""
 
+from typing import Any
+
 import numpy as np
 import scipy.sparse as sp
 from pytensor.graph.basic import Variable
@@ -28,9 +30,9 @@ def _check_finite(name: str, graph: ModelGraph) -> None:
     """An infinite bound or offset is fine. One that spoils the log density at zero is not."""
     term = graph.terms[name]
     for source in data_in([term]):
-        data = constant(source)
-        data = data.tocoo() if sp.issparse(data) else np.asarray(data)
-        entries = data.data if sp.issparse(data) else data
+        stored = constant(source)
+        data: Any = stored.tocoo() if sp.issparse(stored) else np.asarray(stored)
+        entries: Any = data.data if sp.issparse(data) else data
         if data.dtype.kind != "f" or entries.size < 2 or np.isfinite(entries).all():
             continue
         broken = ~np.isfinite(entries)
@@ -43,10 +45,11 @@ def _check_finite(name: str, graph: ModelGraph) -> None:
             counts = spoiled.reshape(len(spoiled), -1).any(axis=1)[places[:, axis]]
         if counts.any():
             first = np.flatnonzero(counts)[places[counts, axis].argmin()]
-            is_outcome = source is graph.observed.get(name)
-            role = "The outcome" if is_outcome else "A predictor"
+            what = f"The data '{source.name}'" if source.name else "A predictor"
+            if source is graph.observed.get(name):
+                what = "The outcome"
             raise InvalidDataError(
-                f"{f'The data {source.name!r}' if source.name and not is_outcome else role} of '{name}' has the "
+                f"{what} of '{name}' has the "
                 f"value {entries[broken][first]} in row {places[first, axis]} "
                 f"(at index {places[first].tolist()}). Drop or impute that row."
             )

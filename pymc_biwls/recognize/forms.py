@@ -6,7 +6,7 @@ An atom is one int64 that stands for a product of two numbered quantities, a fac
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
@@ -27,7 +27,8 @@ def split(atoms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 class Term(NamedTuple):
     """`matrix @ atoms`. A design matrix stays as the user gave it: dense or sparse, not copied."""
 
-    matrix: np.ndarray | sp.csr_array
+    matrix: Any
+    """A NumPy array or a SciPy CSR array."""
     atoms: np.ndarray
 
 
@@ -82,7 +83,9 @@ class Form:
         else:
             weight = np.broadcast_to(weight, form.shape).ravel()
             terms = [Term(_scale_rows(matrix, weight), atoms) for matrix, atoms in form.terms]
-        return Form(form.shape, tuple(terms), form.offset * weight if form.offset.any() else np.zeros(()))
+        return Form(
+            form.shape, tuple(terms), form.offset * weight if form.offset.any() else np.zeros(())
+        )
 
     def mapped(self, matrix: sp.csr_array, shape: tuple[int, ...]) -> "Form":
         """`matrix` times the flattened elements."""

@@ -70,15 +70,28 @@ class Graphs:
             shape = np.array(self.shape(inputs[0]), dtype="int64")
             return [self._unique(pt.constant(shape if name == "Shape" else shape[node.op.i]))]
         if name == "Second" and self.roots(inputs[0]):
-            shape = np.broadcast_shapes(*map(self.shape, inputs))
-            return [pt.alloc(inputs[1], *shape)]
+            return [pt.alloc(inputs[1], *np.broadcast_shapes(*map(self.shape, inputs)))]
         if name in _COMPOUNDS and hasattr(node.op, "inner_outputs"):
             inner = dict(zip(node.op.inner_inputs, inputs, strict=True))
             return self.tidy(node.op.inner_outputs, inner)
+        if name == "Sum" and (product := self._as_matrix_product(node, inputs[0])) is not None:
+            return [product]
         key = (node.op, *inputs)
         if key not in self._nodes:
             self._nodes[key] = Apply(node.op, inputs, [output.type() for output in node.outputs])
         return self._nodes[key].outputs
+
+    def _as_matrix_product(self, total: Apply, summand: Variable) -> Variable | None:
+        """`(X * b).sum(axis)` as `X @ b`, which needs no array the size of X."""
+        if operation(summand) != "Mul" or summand.ndim != 2 or total.op.axis not in ((0,), (1,)):
+            return None
+        data, *others = sorted(summand.owner.inputs, key=lambda x: bool(self.roots(x)))
+        (axis,) = total.op.axis
+        if len(others) != 1 or self.roots(data) or any(data.type.broadcastable):
+            return None
+        if others[0].type.broadcastable != (axis == 1, axis == 0):
+            return None
+        return pt.dot(data if axis == 1 else data.T, others[0].dimshuffle(axis))
 
     def _unique(self, variable: Variable) -> Variable:
         data = variable.data if isinstance(variable, Constant) else None
@@ -123,7 +136,11 @@ def data_in(outputs: Iterable[Variable]) -> list[Variable]:
     ]
 
 
-def first_operation(outputs: Sequence[Variable], names: Collection[str], among: Callable[[Variable], bool] = lambda _: True) -> str | None:
+def first_operation(
+    outputs: Sequence[Variable],
+    names: Collection[str],
+    among: Callable[[Variable], bool] = lambda _: True,
+) -> str | None:
     """The first of the named operations that acts on a variable for which `among` holds."""
     for node in toposort(outputs):
         if (name := operation(node.outputs[0])) in names and among(node.outputs[0]):
@@ -132,7 +149,7 @@ def first_operation(outputs: Sequence[Variable], names: Collection[str], among: 
 
 
 def shared_in(model: Model) -> list[Variable]:
-    """The shared variables, `pm.Data` and dimension lengths among them, that a model's terms use."""
+    """The shared variables, such as `pm.Data` and dimension lengths, that a model's terms use."""
     observed = [model.rvs_to_values[rv] for rv in model.observed_RVs]
     return [
         x

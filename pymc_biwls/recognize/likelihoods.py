@@ -64,7 +64,9 @@ def read_likelihood(
     if kind == "Mixture":
         raise NotLinear("Mixture")
     _refuse_lookalikes(reader, parameters, is_sampled)
-    return _read_generic(kind.title().replace("_", "") if kind.islower() else kind, reader, term, shape)
+    return _read_generic(
+        kind.title().replace("_", "") if kind.islower() else kind, reader, term, shape
+    )
 
 
 def summands(potential: Variable, graph: ModelGraph) -> Variable:
@@ -118,7 +120,9 @@ def _predictor(reader: LinearReader, variable: Variable, allow_leaves: bool) -> 
     return affine_form(reader, variable, with_leaves=True)
 
 
-def _refuse_lookalikes(reader: LinearReader, parameters: list[Variable], is_sampled: Callable[[Variable], bool]) -> None:
+def _refuse_lookalikes(
+    reader: LinearReader, parameters: list[Variable], is_sampled: Callable[[Variable], bool]
+) -> None:
     """A parameter that jumps or oscillates from row to row belongs to no regression."""
 
     def varies_by_row(variable: Variable) -> bool:
@@ -138,7 +142,9 @@ def _is_generic_predictor(reader: LinearReader, variable: Variable) -> bool:
     return is_sum_of_terms(reader, variable)
 
 
-def _read_generic(name: str, reader: LinearReader, term: Variable, shape: tuple[int, ...]) -> Reading:
+def _read_generic(
+    name: str, reader: LinearReader, term: Variable, shape: tuple[int, ...]
+) -> Reading:
     row = Pointwise(reader, term, partial(_is_generic_predictor, reader))
     used = set(ancestors([row.output]))
     forms = {x: form for x, form in row.forms.items() if x in used}
@@ -164,7 +170,9 @@ def _has_one_peak(log_density: Variable, predictors: list[Variable], data: dict)
         others = dict.fromkeys(predictors, np.array(0.3))
         (heights,) = evaluate([pt.as_tensor(log_density)], given | others | {predictor: grid})
         # Far below its peak, a log density that is not stabilised is rounding error.
-        heights = np.where(heights > np.nanmax(heights, axis=0, initial=-np.inf) - 20, heights, -np.inf)
+        heights = np.where(
+            heights > np.nanmax(heights, axis=0, initial=-np.inf) - 20, heights, -np.inf
+        )
         rim = np.minimum(np.maximum.accumulate(heights), np.maximum.accumulate(heights[::-1])[::-1])
         if (np.isfinite(heights) & (heights < rim - 1e-3)).any():
             return False

@@ -34,7 +34,10 @@ def check_size(graph: ModelGraph, sampled: Sequence[str]) -> None:
                     if isinstance(largest, np.ndarray) and largest.ndim == 2:
                         needed += 8 * largest.size
                         count = graph.graphs.shape(operand)[axis]
-                        if count > MAX_DENSE_COEFFICIENTS and graph.graphs.shape(operand) != (1, count):
+                        if count > MAX_DENSE_COEFFICIENTS and graph.graphs.shape(operand) != (
+                            1,
+                            count,
+                        ):
                             raise UnsupportedModelError(_TOO_WIDE.format(name=name, count=count))
         if needed > (available := psutil.virtual_memory().available):
             raise UnsupportedModelError(

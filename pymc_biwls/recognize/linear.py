@@ -133,7 +133,9 @@ class LinearReader:
             "Neg": lambda node: self.form(node.inputs[0]).scaled(-1),
             "Cast": lambda node: self.form(node.inputs[0]),
             "Mul": lambda node: self._multiply(node.out, node.inputs),
-            "TrueDiv": lambda node: self._multiply(node.out, [node.inputs[0], _inverse(node.inputs[1])]),
+            "TrueDiv": lambda node: self._multiply(
+                node.out, [node.inputs[0], _inverse(node.inputs[1])]
+            ),
             "Sum": self._sum,
             "Join": self._join,
             "MakeVector": self._join,
@@ -236,7 +238,9 @@ class LinearReader:
 
         def rank(position: int) -> tuple[bool, int]:
             variable = operands[position]
-            coefficients = sum(self.graphs.size(x) for x in self.graphs.roots(variable) & self.sampled)
+            coefficients = sum(
+                self.graphs.size(x) for x in self.graphs.roots(variable) & self.sampled
+            )
             return bool(self._signed.get(variable)), coefficients
 
         first, *scales = (forms[i] for i in sorted(range(len(forms)), key=rank, reverse=True))
@@ -253,7 +257,9 @@ class LinearReader:
                 product = self._product(node.out, [left, right], [a, b])
             else:
                 form, fixed = (a, b) if varies[0] else (b, a)
-                product = form.scaled(np.broadcast_to(fixed.offset, fixed.size).reshape(fixed.shape))
+                product = form.scaled(
+                    np.broadcast_to(fixed.offset, fixed.size).reshape(fixed.shape)
+                )
             return product.summed([len(product.shape) - 2])
 
         variable, data = (left, constant(right).T) if varies[0] else (right, constant(left))

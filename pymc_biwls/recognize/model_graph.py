@@ -5,6 +5,8 @@ from typing import NamedTuple
 import numpy as np
 import pytensor.tensor as pt
 from pymc import Model
+from pymc.initial_point import make_initial_point_expression
+from pymc.pytensorf import resolve_shapes
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import clone_replace
 from pytensor.graph.rewriting.utils import rewrite_graph
@@ -12,7 +14,7 @@ from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.op import RandomVariable, RNGConsumerOp
 
 from pymc_biwls.errors import UnsupportedModelError
-from pymc_biwls.native.interpreter import operation
+from pymc_biwls.native.interpreter import evaluate, operation
 from pymc_biwls.recognize.graphs import Graphs, constant
 
 
@@ -36,7 +38,7 @@ class ModelGraph:
 
     def __init__(self, model: Model) -> None:
         self.model = model
-        self.initial_point = start = model.initial_point(random_seed=0)
+        self.initial_point = start = _initial_point(model)
         self.value_variables = {rv.name: model.rvs_to_values[rv] for rv in model.free_RVs}
         self.values = {
             name: pt.tensor(name=value.name, dtype=value.dtype, shape=start[value.name].shape)
@@ -61,10 +63,8 @@ class ModelGraph:
         """Graphs over the model's value variables, as plain tensor graphs over `values`."""
         replaced = {value: self.values[name] for name, value in self.value_variables.items()}
         reached = list(ancestors(outputs))
-        for variable in reached:
-            if variable.owner and isinstance(variable.owner.op, RNGConsumerOp):
-                outputs = _without_random_shapes(outputs)
-                break
+        if any(map(_is_random, reached)):
+            outputs = _without_random_shapes(outputs)
         if any(map(_has_dims, reached)):
             outputs, replaced = _without_dims(outputs, replaced), {}
         return self.graphs.tidy(outputs, replaced)
@@ -72,6 +72,24 @@ class ModelGraph:
     def transform(self, name: str) -> str:
         """The name of a free variable's transform, or nothing."""
         return getattr(self.model.rvs_to_transforms[self.model[name]], "name", "")
+
+
+def _initial_point(model: Model) -> dict[str, np.ndarray]:
+    """`model.initial_point()`, which compiles a function, only where a value is drawn at random."""
+    graphs = make_initial_point_expression(
+        free_rvs=model.free_RVs,
+        rvs_to_transforms=model.rvs_to_transforms,
+        initval_strategies=model.rvs_to_initial_values,
+        return_transformed=True,
+    )
+    if any(_has_dims(x) or _is_random(x) for x in ancestors(graphs)):
+        return model.initial_point(random_seed=0)
+    values = zip(model.value_vars, evaluate(graphs), strict=True)
+    return {variable.name: np.array(value, dtype=variable.dtype) for variable, value in values}
+
+
+def _is_random(variable: Variable) -> bool:
+    return variable.owner is not None and isinstance(variable.owner.op, RNGConsumerOp)
 
 
 def _has_dims(variable: Variable) -> bool:
@@ -92,12 +110,10 @@ def _without_dims(outputs: list[Variable], values: dict[Variable, Variable]) -> 
 
 def _without_random_shapes(outputs: list[Variable]) -> list[Variable]:
     """A log density may mention a random variable for its shape, and for nothing else."""
-    from pymc.pytensorf import resolve_shapes
-
     shapes = [x for x in ancestors(outputs) if operation(x) in ("Shape", "Shape_i")]
     outputs = clone_replace(outputs, dict(zip(shapes, resolve_shapes(shapes), strict=True)))
     for variable in ancestors(outputs):
-        if variable.owner and isinstance(variable.owner.op, RNGConsumerOp):
+        if _is_random(variable):
             raise UnsupportedModelError(
                 f"The model's log density is itself random, through {variable.owner.op}. "
                 "Exact sampling needs the full data: remove the minibatch or simulator."

@@ -95,7 +95,9 @@ class Pointwise:
     def _index(self, shape: tuple[int, ...], path: Path) -> np.ndarray:
         index = np.arange(int(np.prod(shape))).reshape(shape)
         for node in path:
-            index = rearranged(node, np.broadcast_to(index, self._reader.graphs.shape(node.inputs[0])))
+            index = rearranged(
+                node, np.broadcast_to(index, self._reader.graphs.shape(node.inputs[0]))
+            )
         return index
 
     def _input(self, variable: Variable, path: Path) -> Variable:

@@ -67,8 +67,8 @@ class Quantities:
                 rows.append(members[part.row])
                 atoms.append(atoms_of(self.times(factor[rows[-1]], inner_factor), inner_base))
                 weights.append(part.data)
-        entries = map(np.concatenate, (rows, atoms, weights))
-        meaning = term_from_entries(*entries, rows=len(base))  # type: ignore[misc]
+        row, atom, weight = map(np.concatenate, (rows, atoms, weights))
+        meaning = term_from_entries(row, atom, weight, len(base))
         return Term(sp.csr_array(term.matrix @ meaning.matrix), meaning.atoms)
 
     def product(self, scale: Form, form: Form) -> Form:
@@ -79,7 +79,7 @@ class Quantities:
         scale = Form(scale.shape, (factors,), scale.offset).broadcast(shape)
         form = form.broadcast(shape)
 
-        terms = []
+        terms: list[Term] = []
         if scale.offset.any():
             terms += form.scaled(scale.offset.reshape(shape if scale.offset.ndim else ())).terms
         if form.offset.any():
@@ -90,5 +90,7 @@ class Quantities:
         factor, base = split(right.atoms[pairs.col])
         factor = self.times(split(factors.atoms)[0][left.col[pairs.row]], factor)
         weight = left.data[pairs.row] * pairs.data
-        terms.append(term_from_entries(left.row[pairs.row], atoms_of(factor, base), weight, form.size))
+        terms.append(
+            term_from_entries(left.row[pairs.row], atoms_of(factor, base), weight, form.size)
+        )
         return Form(shape, tuple(terms), scale.offset * form.offset)

@@ -25,7 +25,9 @@ from pymc_biwls.recognize.model_graph import ModelGraph
 from pymc_biwls.recognize.quantities import Quantities
 from pymc_biwls.structure import Likelihood, Piece, Structure
 
-_ADVICE = "Sample this model with pm.sample()'s default, or pass vars= to take only its linear part."
+_ADVICE = (
+    "Sample this model with pm.sample()'s default, or pass vars= to take only its linear part."
+)
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,9 @@ def _connected(graph: ModelGraph, likelihoods: list[str], left_out: Collection[s
     for name, value in reversed(graph.values.items()):
         if value in reached:
             reached |= graph.graphs.roots(graph.terms[name])
-    return [name for name, value in graph.values.items() if value in reached and name not in left_out]
+    return [
+        name for name, value in graph.values.items() if value in reached and name not in left_out
+    ]
 
 
 def _read_all(
@@ -142,7 +146,7 @@ def _assemble(
 ) -> Structure:
     likelihoods, column_atoms, is_sparse = [], [], []
     for name, (family, predictors, outcomes) in readings.items():
-        parts = [split_columns(form) for form in predictors]
+        parts = [split_columns(form, quantities) for form in predictors]
         design = Design([part.columns for part in parts], outcomes)
         likelihoods.append(Likelihood(name, family, design))
         column_atoms += [*(part.dense_atoms for part in parts), *(x.sparse_atoms for x in parts)]

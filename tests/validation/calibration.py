@@ -69,7 +69,12 @@ def ranks(name, replications):
         model.set_data("observed", outcomes)
         with silence():
             posterior = pymc_biwls.sample(
-                KEPT * THINNING, chains=1, random_seed=seed, model=model, quiet=True, compute_convergence_checks=False
+                KEPT * THINNING,
+                chains=1,
+                random_seed=seed,
+                model=model,
+                quiet=True,
+                compute_convergence_checks=False,
             ).posterior
         found.append(
             {

@@ -75,7 +75,11 @@ def measure(name, X, y, is_binary):
             draws[label] = flattened(posterior)
             found = diagnostics(draws[label])
             ess = min(found["bulk_ess"], found["tail_ess"])
-            row |= {f"{label}_ess": ess, f"{label}_r_hat": found["r_hat"], f"{label}_seconds": seconds}
+            row |= {
+                f"{label}_ess": ess,
+                f"{label}_r_hat": found["r_hat"],
+                f"{label}_seconds": seconds,
+            }
     if row.get("nuts_r_hat", np.inf) < 1.02 and row["nuts_ess"] > 100:
         row["disagreement"] = disagreement(draws["ours"], draws["nuts"])
         row["ratio"] = row["ours_ess"] / row["ours_seconds"] * row["nuts_seconds"] / row["nuts_ess"]
