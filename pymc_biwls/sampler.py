@@ -81,10 +81,12 @@ class Sampler:
             ) from error
         starts = self.starts_near(self.initial_point, np.random.default_rng(0))
         with one_blas_thread():
-            verify(self.recognition, target, starts, given)
+            is_verified = verify(self.recognition, target, starts, given)
             began = time.perf_counter()
             self.mode = find_mode(target, Curvature(target), starts)
             self.search_seconds = time.perf_counter() - began
+            if not is_verified:
+                verify(self.recognition, target, [self.mode.coordinates], given)
             # Chains may run in forked workers, which would each compile what is first needed there.
             Run(self, self.initial_point, np.random.default_rng(0)).chain.advance(1)
 

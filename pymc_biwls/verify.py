@@ -36,11 +36,11 @@ def verify(
     target: Target,
     centres: list[np.ndarray],
     given: dict[str, np.ndarray],
-) -> None:
+) -> bool:
     """Raise unless the two differ by one constant at points around the first usable centre.
 
     PyMC's graph is evaluated as it stands, without its stabilising rewrites, so the points keep
-    the predictors moderate.
+    the predictors moderate. Returns whether any centre was usable.
     """
     structure = recognition.structure
     largest = np.concatenate([x.design.largest_entries() for x in structure.likelihoods])
@@ -57,10 +57,11 @@ def verify(
                 target.at(point)
                 found.append(target.point.log_f[0])
             if np.ptp(found - expected) <= tolerance * (1 + magnitude.max()):
-                return
+                return True
             names = "', '".join(likelihood.name for likelihood in structure.likelihoods)
             raise UnsupportedModelError(
                 f"The regression read from '{names}' does not have the model's log density "
                 f"(they differ by {np.ptp(found - expected):.3g}). Sample this model with "
                 "pm.sample()'s default, and please report it."
             )
+    return False

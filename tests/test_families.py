@@ -72,6 +72,22 @@ def test_dispersion_with_a_predictor_of_its_own():
     assert families(assert_read_exactly(model)) == [("Normal", "identity")]
 
 
+@pytest.mark.parametrize(
+    "likelihood",
+    [
+        lambda eta, y: pm.ZeroInflatedBinomial(
+            "y", pm.Beta("psi", 2, 2), 9, pt.sigmoid(eta), observed=y
+        ),
+        lambda eta, y: pm.HurdlePoisson("y", pm.Beta("psi", 2, 2), pt.exp(eta), observed=y),
+        lambda eta, y: pm.Poisson("y", pt.softplus(eta), observed=y),
+    ],
+)
+def test_generic_family_for_counts(likelihood):
+    with pm.Model() as model:
+        likelihood(pm.Normal("b") * np.linspace(-1, 1, 20), np.arange(20) % 4)
+    assert families(assert_read_exactly(model))[0][1] == "its own"
+
+
 def test_negative_binomial_becomes_poisson():
     with pm.Model():
         mean, alpha = pt.exp(pm.Normal("b")), pt.exp(pm.Normal("log_alpha", 0, 0.5))

@@ -83,6 +83,12 @@ EFFECTS = {
         18,
         lambda: slopes(pm.MvNormal("u", np.zeros(3), chol=factor(), shape=(6, 3))),
     ),
+    "correlated, with the scales apart": (
+        18,
+        lambda: slopes(
+            z((6, 3)) @ (pm.HalfNormal("tau", shape=(3, 1)) * pm.LKJCorr("c", n=3, eta=2)).T
+        ),
+    ),
     "random walk": (5, random_walk),
     "ridge": (3, lambda: X @ pm.Normal("u", 0, tau(), shape=3)),
     "horseshoe": (3, lambda: X @ (z(3) * pm.HalfCauchy("local", 1, shape=3) * tau())),

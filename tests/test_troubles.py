@@ -150,6 +150,42 @@ def test_data_as_people_hold_them(name):
     np.testing.assert_allclose(beta_of(logistic_model(*HOLDINGS[name])), expected, atol=1e-8)
 
 
+def test_integers_in_graphs_are_not_computed_as_integers():
+    dose = np.arange(120, dtype=np.uint8) % 5 + 1
+    for _ in range(2):  # PyTensor's Python backend changes its ways after a first call
+        with pm.Model() as model:
+            mean = pm.Normal("b") * (pm.math.log(dose) + pytensor.tensor.reciprocal(dose))
+            pm.Normal("y", mean, pm.Gamma("sigma", 2, 2), observed=X[:, 1])
+            pm.Deterministic("quarter", model["b"] * pytensor.tensor.reciprocal(4))
+        assert_read_exactly(model)
+        posterior = through_sample(model, 20).posterior
+        np.testing.assert_allclose(posterior["quarter"], posterior["b"] / 4)
+
+
+def test_cut_points_stay_ordered_around_an_empty_class():
+    with pm.Model() as model:
+        cuts, y = pm.Normal("cuts", [-2, 0, 2]), np.array([0, 1, 3])[np.arange(120) % 3]
+        pm.OrderedLogistic("y", pm.Normal("b") * X[:, 1], cuts, observed=y, compute_p=False)
+    cuts = through_sample(model).posterior["cuts"].values
+    assert (np.diff(cuts) > 0).all()
+    assert arviz_stats.ess(cuts[..., 1]) > 100
+
+
+def test_a_scale_whose_prior_has_both_signs_stays_positive():
+    with pm.Model() as model:
+        effects = pm.Normal("effects", 0, pm.Uniform("scale", -1, 2), shape=5)
+        pm.Normal("y", effects[np.arange(120) % 5], observed=X[:, 1])
+    assert through_sample(model).posterior["scale"].min() > 0
+
+
+def test_multivariate_outcome_is_refused():
+    with pm.Model():
+        factor, _, _ = pm.LKJCholeskyCov("factor", n=2, eta=2, sd_dist=pm.HalfNormal.dist())
+        pm.MvNormal("y", X @ pm.Normal("b", shape=(3, 2)), chol=factor, observed=X[:, 1:])
+        with pytest.raises(UnsupportedModelError, match="'y' is not a regression"):
+            BIWLSMetropolis()
+
+
 def test_float32_model(fit):
     def build():
         with pm.Model() as model:

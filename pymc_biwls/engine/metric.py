@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-import scipy.linalg
 import scipy.sparse as sp
 from scipy.linalg import lapack
 
@@ -83,9 +82,9 @@ def _power(matrix: np.ndarray, exponent: float) -> np.ndarray:
 
 
 def _solve_lower(matrix: np.ndarray, right: np.ndarray, transposed: bool = False) -> np.ndarray:
-    return scipy.linalg.solve_triangular(
-        matrix, right, lower=True, trans=int(transposed), check_finite=False
-    )
+    if not right.size:
+        return right
+    return lapack.dtrtrs(matrix.T, right, lower=False, trans=int(not transposed))[0]
 
 
 def root_of_inverse(precision: np.ndarray) -> np.ndarray:

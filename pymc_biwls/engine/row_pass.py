@@ -59,7 +59,7 @@ def _row_loop(
     body = [*code.in_loop, *map("{} {}".format, stores, code.results)]
     lines = ["def rows(count, work, data, weights):", *code.before_loop, "for i in range(count):"]
     source = "\n    ".join([*lines, *(f"    {statement}" for statement in body)])
-    return loop(define(source, "rows", code.names))
+    return loop(define(source, "rows", code.names), may_allocate=True)  # PyTensor's own might
 
 
 def _build(family: Family, is_shared: tuple[bool, ...], outcome_count: int) -> Callable:

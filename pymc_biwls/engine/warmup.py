@@ -18,7 +18,7 @@ _ROUNDS = (24, 48, 96, 192, 384)
 _USUAL_MOST = 360
 _COSTLY = 3e6  # work in a transition from which more draws serve as well as more repeats
 _TINY = 30_000  # work up to which a sub-step costs less than recording a draw does
-_POINTS_FOR_WEIGHTS = 24
+_POINTS_FOR_WEIGHTS = 16
 
 
 def dispersed_start(target: Target, mode: Mode, rng: np.random.Generator) -> np.ndarray:
@@ -55,7 +55,7 @@ class WarmUp:
             done += length
             change = self._refit(draws, is_first=number == 0)
             # An easy posterior needs a rough fit only, and a hard one repays a long warm-up.
-            needed = min(35 * (chain.scheme.substeps - 0.5) + 100 * has_scales, _USUAL_MOST)
+            needed = min(25 * (chain.scheme.substeps - 0.5) + 100 * has_scales, _USUAL_MOST)
             if done >= max(needed, self._at_least / 2) and change < 0.4 + 0.6 * number:
                 break
         if done > _ROUNDS[0]:

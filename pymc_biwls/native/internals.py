@@ -10,8 +10,10 @@ from pymc.step_methods import NUTS, STEP_METHODS
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph
 
-# Loops that allocate nothing run without Numba's reference counting.
-NO_REFERENCE_COUNTS = {"_nrt": False}
+
+def reference_counts(are_needed: bool) -> dict[str, bool]:
+    """Numba's option for its reference counting, without which short calls are much faster."""
+    return {"_nrt": are_needed}
 
 
 def define(source: str, name: str, names: dict[str, Any], key: str | None = None) -> Callable:

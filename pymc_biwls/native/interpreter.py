@@ -51,6 +51,9 @@ def perform(node: Apply, arguments: Sequence[Any]) -> list[Any]:
     if isinstance(op, OpFromGraph):
         return evaluate(op.inner_outputs, dict(zip(op.inner_inputs, arguments, strict=True)))
     name = operation(node.outputs[0])
+    if isinstance(op, Elemwise) and (dtype := node.outputs[0].dtype).startswith("float"):
+        # NumPy would take the reciprocal of an integer as an integer, and log(int8) in float16.
+        arguments = [np.asarray(argument, dtype=dtype) for argument in arguments]
     if isinstance(op, Elemwise) and name in _UFUNCS:
         return [np.asarray(_UFUNCS[name](*arguments), dtype=node.out.dtype)]
     if isinstance(op, Blockwise):

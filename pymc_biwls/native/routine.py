@@ -21,7 +21,7 @@ import pytensor
 from llvmlite import ir
 from numba.extending import intrinsic, overload
 
-from pymc_biwls.native.internals import NO_REFERENCE_COUNTS, define
+from pymc_biwls.native.internals import define, reference_counts
 
 _SIGNATURE = numba.void(numba.types.CPointer(numba.int64))
 _PROTOTYPE = ctypes.CFUNCTYPE(None, ctypes.c_int64)
@@ -34,8 +34,10 @@ compiled: list[str] = []
 """The names of the routines that this process compiled, as opposed to loaded from disk."""
 
 
-def loop(function: Callable, *, reorder: bool = False, inline: bool = False) -> Callable:
-    """Jit a function that allocates nothing. Only with `reorder` may its sums be regrouped."""
+def loop(
+    function: Callable, *, reorder: bool = False, inline: bool = False, may_allocate: bool = False
+) -> Callable:
+    """Jit a function for other compiled code. Only with `reorder` may its sums be regrouped."""
     return numba.njit(
         function,
         error_model="numpy",
@@ -43,7 +45,7 @@ def loop(function: Callable, *, reorder: bool = False, inline: bool = False) -> 
         forceinline=inline,
         no_cpython_wrapper=True,
         no_cfunc_wrapper=True,
-        **NO_REFERENCE_COUNTS,
+        **reference_counts(may_allocate),
     )
 
 

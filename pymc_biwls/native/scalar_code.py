@@ -40,6 +40,7 @@ _RECIPES: dict[str, tuple[str, ...]] = {
         "0.5 * {1} - np.floor(0.5 * {1})",
         "select(({0} >= 0.0) | ({5} == 0.0), {4}, select({5} == 0.5, -{4}, nan))",
     ),
+    "Log1mexp": ("select({0} < -0.7, log1p(-exp({0})), log(-expm1({0})))",),
     "GammaLn": ("gammaln({0})",),
     "Psi": ("digamma({0})",),
     "Softplus": (*_DECAY, "log1p_unit({2})", "select({0} > 0.0, {0}, 0.0) + {3}"),

@@ -43,8 +43,12 @@ def read_classes(
         form = reader.form(logits)
         return SOFTMAX, [form.take(column) for column in index.T], list(counts.T)
 
-    family, cuts = _cumulative_link(reader, p, classes)
-    row, outcome = np.nonzero(counts)
+    family, cuts, is_parallel = _cumulative_link(reader, p, classes)
+    # Cut points must be in order around every class, observed or not. A row with a count of zero
+    # sees to that, and one such row for each class is enough if all rows share the cut points.
+    needed = counts > 0
+    needed[slice(1 if is_parallel else None), 1:-1] = True
+    row, outcome = np.nonzero(needed)
     first_cut = source_row[row] * (classes - 1)
     upper = cuts.take(first_cut + np.minimum(outcome, classes - 2))
     lower = cuts.take(first_cut + np.maximum(outcome - 1, 0))
@@ -69,8 +73,8 @@ def _softmax_input(reader: LinearReader, p: Variable) -> Variable | None:
     return None
 
 
-def _cumulative_link(reader: LinearReader, p: Variable, classes: int) -> tuple[Family, Form]:
-    """The family, and the form of cut points minus predictor, that give the probabilities `p`."""
+def _cumulative_link(reader: LinearReader, p: Variable, classes: int) -> tuple[Family, Form, bool]:
+    """The family, the form of cut points minus predictor, and whether rows share cut points."""
     graphs = reader.graphs
     shape = (*graphs.shape(p)[:-1], classes - 1)
     for candidate in ancestors([p]):
@@ -88,7 +92,9 @@ def _cumulative_link(reader: LinearReader, p: Variable, classes: int) -> tuple[F
             ):
                 raise NotLinear(name)
         if found := _probe(p, candidate, shape):
-            return found[0], reader.form(candidate).scaled(found[1])
+            parts = map(graphs.shape, candidate.owner.inputs)
+            is_parallel = all(part[-1] == 1 or np.prod(part[:-1]) == 1 for part in parts)
+            return found[0], reader.form(candidate).scaled(found[1]), is_parallel
     raise NotLinear(operation(p))
 
 

@@ -15,7 +15,7 @@ from pytensor.graph.replace import vectorize_graph
 from pytensor.graph.traversal import ancestors
 
 from pymc_biwls.native.interpreter import Program, evaluate, operation
-from pymc_biwls.recognize.graphs import constant
+from pymc_biwls.recognize.graphs import constant, is_positive
 from pymc_biwls.recognize.model_graph import ModelGraph
 from pymc_biwls.structure import Block
 
@@ -96,6 +96,8 @@ class Coordinates:
         The graph input that holds each sampled variable's coordinates.
     terms
         For each sampled variable without a Normal or flat prior, its log density in `variables`.
+    constraints
+        Terms that keep the scales of standardised variables positive, where nothing else does.
     log_jacobians
         Graphs over the model's values that sum to the log Jacobian of the standardisation.
     """
@@ -108,6 +110,7 @@ class Coordinates:
         self.variables: dict[str, Variable] = {}
         self.terms: dict[str, Variable] = {}
         self.standardised: set[str] = set()
+        self.constraints: list[Variable] = []
         self.log_jacobians: list[Variable] = []
         self.given = {name: value for name, value in graph.values.items() if name not in names}
         size = 0
@@ -147,8 +150,10 @@ class Coordinates:
             self.log_jacobians.append(pt.broadcast_to(change.log_scales, block.shape))
             if kind in _LOCATION_SCALE:
                 (self.terms[name],) = self.rewrite([graph.terms[name] + change.log_scales])
-            else:
-                self.prior_precision[block.span] = 1.0
+                return
+            self.prior_precision[block.span] = 1.0
+            if kind != "multivariate_normal" and not is_positive(scale := parameters[-1]):
+                self.constraints += self.rewrite([pt.switch(scale > 0, 0.0, -np.inf)])
         elif kind != "flat":
             (self.terms[name],) = self.rewrite([graph.terms[name]])
 

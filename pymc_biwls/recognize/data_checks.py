@@ -62,7 +62,7 @@ def _always_bad(term: Variable, graph: ModelGraph) -> np.ndarray:
         point = {
             x: (keep * start + shift + spread * rng.uniform(-1, 1, start.shape)).astype(x.dtype)
             if x.dtype.startswith("float")
-            else start
+            else keep * start + (shift > 0)
             for x, start in graph.graphs.point.items()
         }
         bad = bad & ~np.isfinite(evaluate([term], point)[0])

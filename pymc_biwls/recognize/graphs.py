@@ -13,7 +13,9 @@ from pytensor.graph.traversal import ancestors, toposort
 from pymc_biwls.native.interpreter import Program, evaluate, operation
 
 _WRAPPERS = {"ViewOp", "Identity", "DeepCopyOp", "SpecifyShape", "Unbroadcast"}
-_COMPOUNDS = {"Einsum", "AllocDiag", "KroneckerProduct", "JoinDims", "SplitDims"}
+_COMPOUNDS = {"Einsum", "Pad", "AllocDiag", "KroneckerProduct", "JoinDims", "SplitDims"}
+_KEEP_THE_SIGN = {"Sqrt", "Pow", "Sign", "Reciprocal", "Cast", "DimShuffle", "Alloc", "Reshape"}
+_KEEP_THE_SIGN |= {"Subtensor", "AdvancedSubtensor"}
 
 
 class Graphs:
@@ -125,6 +127,18 @@ def pending_nodes(outputs: Sequence[Variable], done: Mapping[Variable, Any]) -> 
 def constant(variable: Variable) -> Any:
     """The value of a graph that depends on no free variable."""
     return evaluate([variable])[0]
+
+
+def is_positive(variable: Variable) -> bool:
+    """Whether `variable` is positive by construction, as a scale under a log transform is."""
+    name = operation(variable)
+    if name in ("Exp", "Softplus", "Sigmoid", "Abs", "Sqr"):
+        return True
+    if name in ("Add", "Mul", "TrueDiv"):
+        return all(map(is_positive, variable.owner.inputs))
+    if name in _KEEP_THE_SIGN:
+        return is_positive(variable.owner.inputs[0])
+    return isinstance(variable, Constant) and bool(np.all(variable.data > 0))
 
 
 def data_in(outputs: Iterable[Variable]) -> list[Variable]:

@@ -64,6 +64,7 @@ def read_likelihood(
     if kind == "Mixture":
         raise NotLinear("Mixture")
     _refuse_lookalikes(reader, parameters, is_sampled)
+    (term,) = coordinates.rewrite([graph.row_term(name)])
     return _read_generic(
         kind.title().replace("_", "") if kind.islower() else kind, reader, term, shape
     )

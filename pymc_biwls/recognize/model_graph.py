@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytensor.tensor as pt
-from pymc import Model
+from pymc import Model, logp
 from pymc.initial_point import make_initial_point_expression
 from pymc.pytensorf import resolve_shapes
 from pytensor.graph.basic import Variable
@@ -41,7 +41,7 @@ class ModelGraph:
         self.initial_point = start = _initial_point(model)
         self.value_variables = {rv.name: model.rvs_to_values[rv] for rv in model.free_RVs}
         self.values = {
-            name: pt.tensor(name=value.name, dtype=value.dtype, shape=start[value.name].shape)
+            name: pt.TensorType(value.dtype, start[value.name].shape)(value.name)
             for name, value in self.value_variables.items()
         }
         self.graphs = Graphs({value: start[value.name] for value in self.values.values()})
@@ -58,6 +58,18 @@ class ModelGraph:
             name: Distribution(found.name, [next(tidied) for _ in found.parameters])
             for name, found in distributions.items()
         }
+
+    def row_term(self, name: str) -> Variable:
+        """`terms[name]` in element-wise operations, where PyMC stacks zero inflation's parts."""
+        kind, parameters = self.distributions.get(name, ("", []))
+        if not kind.startswith("zero_inflated"):
+            return self.terms[name]
+        rv = self.model[name]
+        counts = logp(rv.owner.inputs[-1], self.model.rvs_to_values[rv])
+        (counted,) = self.tidy(self.model.replace_rvs_by_values([counts]))
+        psi, is_zero = parameters[0], pt.eq(self.observed[name], 0)
+        term = pt.switch(is_zero, pt.log1p(psi * pt.expm1(counted)), pt.log(psi) + counted)
+        return self.graphs.tidy([term], {})[0]
 
     def tidy(self, outputs: list[Variable]) -> list[Variable]:
         """Graphs over the model's value variables, as plain tensor graphs over `values`."""

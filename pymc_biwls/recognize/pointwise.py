@@ -95,9 +95,10 @@ class Pointwise:
     def _index(self, shape: tuple[int, ...], path: Path) -> np.ndarray:
         index = np.arange(int(np.prod(shape))).reshape(shape)
         for node in path:
-            index = rearranged(
-                node, np.broadcast_to(index, self._reader.graphs.shape(node.inputs[0]))
-            )
+            source = self._reader.graphs.shape(node.inputs[0])
+            if index.ndim > len(source):
+                raise NotLinear("a parameter check that is not row by row")
+            index = rearranged(node, np.broadcast_to(index, source))
         return index
 
     def _input(self, variable: Variable, path: Path) -> Variable:

@@ -188,7 +188,8 @@ def _assemble(
     check_head(list(readings), len(head), len(layout.products), size)
 
     others = [x for x in graph.terms if x not in readings and x not in blocks]
-    terms = [*coordinates.terms.values(), *coordinates.rewrite([graph.terms[x] for x in others])]
+    terms = [*coordinates.terms.values(), *coordinates.constraints]
+    terms += coordinates.rewrite([graph.terms[x] for x in others])
     return Structure(
         blocks=blocks,
         likelihoods=likelihoods,
