@@ -9,12 +9,10 @@ from arviz_base import dict_to_dataset
 from pymc.backends.arviz import DataTreeConverter
 from pymc.util import get_default_varnames
 from pytensor.graph.basic import Variable
-from pytensor.graph.replace import vectorize_graph
 from xarray import DataTree
 
 from pymc_biwls.engine.batch import STATISTICS, Batch
-from pymc_biwls.native.interpreter import Program
-from pymc_biwls.recognize.coordinates import with_batch_axis
+from pymc_biwls.native.interpreter import batched_program
 from pymc_biwls.sampler import Sampler
 
 _BATCH_NUMBERS = 2**21
@@ -109,8 +107,7 @@ def _evaluate(
     """Each variable as (chain, draw, ...), computed for many draws at a time."""
     graph = sampler.recognition.graph
     outputs = graph.tidy(variables)
-    batched = {value: with_batch_axis(value) for value in graph.values.values()}
-    program = Program(list(batched.values()), vectorize_graph(outputs, batched))
+    program = batched_program(list(graph.values.values()), [], outputs)
     shapes = [graph.graphs.shape(output) for output in outputs]
     arrays = [
         np.empty((len(records), draws, *shape), dtype=output.dtype)

@@ -1,6 +1,7 @@
 """A model made ready to sample. Both interfaces get their chains from here."""
 
 import logging
+import pickle
 import time
 from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import Executor
@@ -149,6 +150,14 @@ class Run:
         self.given = self._sampler.coordinates.given_values(point)
         self._target.give(self.given)
         return self.chain.move_to(self._sampler.coordinates.from_point(point))
+
+    def snapshot(self) -> bytes:
+        """All that the next draw depends on, but for the point."""
+        return pickle.dumps((self._target.metric, self.chain.scheme, self.chain.streams))
+
+    def restore(self, snapshot: bytes) -> None:
+        metric, self.chain.scheme, self.chain.streams = pickle.loads(snapshot)
+        self._target.use(metric)
 
     def warm_up(self, at_least: int = 0) -> Iterator[Batch]:
         """Adapt, and yield the draws made on the way: `at_least` of them or more."""

@@ -3,7 +3,6 @@
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import field
 from typing import Any
 
 import numpy as np
@@ -34,7 +33,8 @@ Draw = tuple[dict[str, np.ndarray], dict[str, Any]]
 
 @dataclass_state
 class BIWLSMetropolisState(StepMethodState):
-    tune: bool = field(default=True)
+    tune: bool
+    snapshot: bytes | None
 
 
 class BIWLSMetropolis(BlockedStep):
@@ -125,6 +125,18 @@ class BIWLSMetropolis(BlockedStep):
     def vars(self) -> list[Variable]:
         # pm.sample asks for these before it starts workers, so new data are read and checked once.
         return self.sampler.value_variables
+
+    @property
+    def snapshot(self) -> bytes | None:
+        """The chain's metric, sub-steps and random streams, for PyMC's `sampling_state`."""
+        return self._run.snapshot() if self._run else None
+
+    @snapshot.setter
+    def snapshot(self, snapshot: bytes | None) -> None:
+        self._run, self._left_at = None, []
+        if snapshot is not None:
+            self._run = Run(self.sampler, self.sampler.initial_point, np.random.default_rng(0))
+            self._run.restore(snapshot)
 
     def __getstate__(self) -> dict[str, Any]:
         # Routines hold addresses of this process: a worker reads the model again.

@@ -1,11 +1,14 @@
 """`sample` is a drop-in for `pm.sample`."""
 
 import _thread
+import multiprocessing
 import threading
 
 import numpy as np
 import pymc as pm
+import pytensor.sparse
 import pytest
+import scipy.sparse
 import xarray as xr
 
 from pymc_biwls.results import ChainRecord
@@ -46,6 +49,15 @@ def test_returns_the_same_tree_as_pm_sample(options):
         assert dict(ours[group].dataset.dtypes) == dict(theirs[group].dataset.dtypes)
 
 
+def test_deterministic_of_a_sparse_product():
+    with pm.Model() as model:
+        design = pytensor.sparse.as_sparse_variable(scipy.sparse.csr_matrix(X))
+        eta = pm.Deterministic("eta", pytensor.sparse.dot(design, pm.Normal("beta", shape=3)))
+        pm.Bernoulli("y", logit_p=eta, observed=Y)
+    posterior = through_sample(model, 20).posterior
+    np.testing.assert_allclose(posterior["eta"], posterior["beta"].values @ X.T)
+
+
 def test_idle_cores_share_tall_data_and_change_no_draw():
     model = logistic_model(*logistic_data(rows=150_000, columns=20))
     alone, helped = (through_sample(model, 20, chains=1, cores=x).posterior["beta"] for x in (1, 2))
@@ -70,8 +82,6 @@ def test_ctrl_c_returns_the_draws_so_far(monkeypatch):
 
 
 def test_ctrl_c_in_pm_sample_leaves_no_worker():
-    import multiprocessing
-
     def interrupt(trace, draw):
         if len(trace) > 200:
             raise KeyboardInterrupt

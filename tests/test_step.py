@@ -134,6 +134,15 @@ def test_a_direct_call_moves_from_the_given_point_and_leaves_it_alone():
     np.testing.assert_array_equal([point["beta"], far["beta"]], 40.0)
 
 
+@pytest.mark.parametrize("proposal", ["auto", "gamerman"])
+def test_sampling_state_resumes_a_chain(proposal):
+    model = logistic_model(X, Y)
+    first, second = (BIWLSMetropolis(model=model, proposal=proposal, rng=seed) for seed in (0, 1))
+    point, _ = first.step({"beta": np.zeros(3)})
+    second.sampling_state = first.sampling_state
+    np.testing.assert_allclose(*(step.step(point)[0]["beta"] for step in (first, second)))
+
+
 def test_a_chain_that_hardly_moves_is_reported(fit, caplog):
     fit(REGRESSIONS["caravan"].build(), 40, proposal="gamerman", chains=1)
     assert "hardly moved" in caplog.text

@@ -90,6 +90,21 @@ def test_improper_posterior(design, y, message):
             BIWLSMetropolis()
 
 
+def test_perfect_fit_is_improper():
+    with pm.Model():
+        pm.Normal("y", X @ pm.Normal("beta", shape=3), pm.HalfNormal("sigma"), observed=X.sum(1))
+        with pytest.raises(ImproperPosteriorError, match="fit the outcomes exactly"):
+            BIWLSMetropolis()
+
+
+def test_hard_constraint_with_the_mode_beyond_it(fit):
+    with pm.Model() as model:
+        b = pm.Normal("b", 0, 2, initval=1.0)
+        pm.Potential("constraint", pm.math.switch(b > 0, 0, -np.inf))
+        pm.Binomial("y", 10, logit_p=b, observed=3)
+    assert_distribution(fit(model, 5000).posterior["b"], 0.2965, 0.2582, (0.009, 0.957))
+
+
 def test_one_row_many_coefficients_and_a_zero_column(fit):
     row = np.array([[2.0, -1.0, 2.0, 0.0]])
     draws = beta_of(logistic_model(row, [1], sigma=1), fit)

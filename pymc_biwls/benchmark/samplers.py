@@ -1,7 +1,7 @@
 """The samplers that are compared. Each runs a model once and reports its draws and its time."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -16,7 +16,7 @@ from xarray import DataTree
 from pymc_biwls import BIWLSMetropolis, sample
 
 TUNE = 1000
-"""PyMC's default, which NumPyro gets. The other samplers have their own."""
+"""PyMC's default, which its own samplers and NumPyro get. The others have their own."""
 
 _NUTPIE_TUNE = 400  # the shorter of its defaults
 _FEWEST_GRADIENTS = 3  # a NUTS iteration that decorrelates takes no fewer
@@ -53,12 +53,11 @@ def _through_pm_sample(
     make_step: Callable[[pm.Model], Any], model: pm.Model, settings: Settings, seed: int
 ) -> Outcome:
     step = make_step(model)
-    began: list[float] = []
+    times: list[float] = []
 
     def stop_at_cap(trace: Any, draw: Any) -> None:
-        if not began:
-            began.append(time.perf_counter())
-        if time.perf_counter() - began[0] > settings.cap:
+        times.append(time.perf_counter())
+        if times[-1] - times[0] > settings.cap:
             raise TimeoutError
 
     is_ours = isinstance(step, BIWLSMetropolis)
@@ -75,7 +74,10 @@ def _through_pm_sample(
             model=model,
         )
     except TimeoutError:
-        return Outcome(None, settings.cap)
+        # A Metropolis iteration always costs the same, so the whole run's time is known.
+        iterations = settings.chains * (TUNE + settings.draws)
+        share = len(times) / iterations if isinstance(step, pm.Metropolis | pm.CompoundStep) else 1
+        return Outcome(None, settings.cap / share)
     search = step.sampler.search_seconds if is_ours else 0.0
     return _outcome(idata, model, idata["posterior"].attrs["sampling_time"] + search)
 
@@ -133,15 +135,20 @@ def _in_threads(
     try:
         with ThreadPoolExecutor(settings.cores) as pool:
             return list(pool.map(chain, range(settings.chains))), time.perf_counter() - began
-    except TimeoutError:
-        return None, settings.cap
+    except TimeoutError as stop:
+        return None, stop.args[0] * -(-settings.chains // settings.cores)
 
 
-def _until(deadline: float, count: int) -> Any:
-    for number in range(count):
-        if time.perf_counter() > deadline:
-            raise TimeoutError
-        yield number
+def _within_cap(cap: float, count: int, spent: list[float]) -> Iterator[None]:
+    """Count iterations; at the cap, raise with the least time that they could all take.
+
+    The caller appends each iteration's cost to `spent`, in units of the least that one can cost.
+    """
+    began = time.perf_counter()
+    for done in range(count):
+        if (seconds := time.perf_counter() - began) > cap and done:
+            raise TimeoutError(seconds * (1 + (count - done) / sum(spent)))
+        yield
 
 
 def _plain_logistic(model: pm.Model) -> Any:
@@ -174,16 +181,17 @@ def _numpyro_dense(model: pm.Model, settings: Settings, seed: int) -> Outcome:
 
     def iterate(state: Any, _: None) -> tuple:
         state = kernel.sample(state, (), {})
-        return state, (state.z, state.accept_prob)
+        return state, (state.z, state.accept_prob, state.num_steps)
 
     advance = jax.jit(lambda state: jax.lax.scan(iterate, state, length=10))
     jax.block_until_ready(advance(advance(states[0])[0]))
-    deadline = time.perf_counter() + settings.cap
 
     def chain(number: int) -> tuple:
         state, parts = states[number], []
-        for _ in _until(deadline, (TUNE + settings.draws) // 10):
-            state, part = jax.block_until_ready(advance(state))
+        spent: list[float] = []
+        for _ in _within_cap(settings.cap, (TUNE + settings.draws) // 10, spent):
+            state, (*part, gradients) = jax.block_until_ready(advance(state))
+            spent.append(np.asarray(gradients).mean() / _FEWEST_GRADIENTS)
             parts.append(part)
         return tuple(np.concatenate(column)[TUNE:] for column in zip(*parts, strict=True))
 
@@ -208,11 +216,12 @@ def _polya_gamma(model: pm.Model, settings: Settings, seed: int) -> Outcome:
     X = columns @ structure.mixing[:, : structure.size].toarray()
     counts, y = np.hstack(design.outcomes)[:, : design.rows]
     pull = X.T @ (counts * (y - 0.5)) + structure.prior_precision * structure.prior_mean
-    deadline = time.perf_counter() + settings.cap
 
     def chain(number: int) -> tuple:
         rng, draws = np.random.default_rng([seed, number]), [np.zeros(structure.size)]
-        for _ in _until(deadline, burn_in + settings.draws):
+        spent: list[float] = []
+        for _ in _within_cap(settings.cap, burn_in + settings.draws, spent):
+            spent.append(1.0)
             half = X * np.sqrt(random_polyagamma(counts, X @ draws[-1], random_state=rng))[:, None]
             precision = half.T @ half + np.diag(structure.prior_precision)
             noise = np.linalg.cholesky(precision) @ rng.standard_normal(structure.size)

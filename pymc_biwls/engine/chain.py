@@ -28,7 +28,7 @@ class Scheme(NamedTuple):
 
     @property
     def substeps(self) -> float:
-        return min(self.fineness * self.turns, MAX_SUBSTEPS)
+        return min(max(self.fineness * self.turns, 1.0), MAX_SUBSTEPS)
 
     def plan(self, uniforms: np.ndarray) -> np.ndarray:
         """Rows of (angle, sub-steps, log of a uniform), from rows of four uniforms."""
@@ -36,12 +36,13 @@ class Scheme(NamedTuple):
         # Now and then a much finer path, which gets in and out of places where the usual sticks
         rate = 0.02 if self.fineness < 1.5 else 0.06
         refinement = 2.0 ** np.minimum(np.floor(np.log(refining) / math.log(rate)), 3)
-        spread = min(0.5, 0.15 + 0.5 * (self.turns - 1))
+        spread = min(0.5, 0.15 + 0.5 * abs(self.turns - 1))
         stretch = 1 + spread * (2 * stretching - 1)
         mean_substeps = self.substeps * (stretch if self.substeps > 3 else 1)
         substeps = np.floor(mean_substeps + rounding) * refinement
-        length = self.substeps / self.fineness * np.where(substeps > 1, 1.05 * stretch, 1)
-        angle = (math.pi / 2) * np.where(substeps > 1, length / substeps, 1)
+        length = min(self.turns, MAX_SUBSTEPS / self.fineness)
+        length = np.where(substeps > 1, 1.05 * stretch * length, min(length, 1.0))
+        angle = (math.pi / 2) * length / substeps
         return np.column_stack([angle, substeps, np.log(accepting)])
 
 
@@ -49,7 +50,7 @@ class Chain:
     def __init__(self, target: Target, rng: np.random.Generator) -> None:
         self.target, self.scheme = target, Scheme()
         # Two streams, so that the draws do not depend on how they are batched
-        self._normals, self._uniforms = rng.spawn(2)
+        self.streams = rng.spawn(2)
         structure = target.structure
         self.state = Point.zeros(structure.size)
         self._capacity = min(max(_NOISE_ROOM // structure.size, MAX_REPEATS), 1024)
@@ -83,10 +84,11 @@ class Chain:
 
     def _batches(self, draws: int) -> Iterator[Batch]:
         run, repeats = self._transitions, self.scheme.repeats
+        normal_stream, uniform_stream = self.streams
         while draws:
             count = min(draws, self._capacity // repeats)
-            self._normals.standard_normal(out=run.noise[: count * repeats])
-            uniforms = 1 - self._uniforms.random((count * repeats, 4))
+            normal_stream.standard_normal(out=run.noise[: count * repeats])
+            uniforms = 1 - uniform_stream.random((count * repeats, 4))
             run.plan[: count * repeats] = self.scheme.plan(uniforms)
             run(self.target.density, count, repeats, count * self.work)
             results = run.coordinates, run.statistics, run.head_gradients

@@ -72,6 +72,13 @@ class Metric:
         offset = self.offset + self.root @ (centre + covariance @ mean_slope)
         return replace(self, offset=offset, root=self.root @ np.linalg.cholesky(covariance))
 
+    def matched(self, head: np.ndarray) -> "Metric":
+        """This metric refitted to draws alone, for a boundary that gradients do not see."""
+        u = self.whiten(head)
+        u -= u.mean(0)
+        covariance = (u.T @ u + _PRIOR_DRAWS * np.eye(u.shape[1])) / (len(u) + _PRIOR_DRAWS)
+        return replace(self, offset=head.mean(0), root=self.root @ np.linalg.cholesky(covariance))
+
 
 _PRIOR_DRAWS = 3.0  # how many draws the uncorrected metric is worth
 

@@ -12,7 +12,7 @@ import numpy as np
 from pymc_biwls.engine.curvature import Curvature, working_model
 from pymc_biwls.engine.fitting import fit_metric
 from pymc_biwls.engine.metric import Metric
-from pymc_biwls.engine.propriety import check_proper, flat_coordinates
+from pymc_biwls.engine.propriety import check_proper, check_resolved, flat_coordinates
 from pymc_biwls.engine.target import Target
 from pymc_biwls.errors import InvalidDataError
 
@@ -61,6 +61,7 @@ def find_mode(target: Target, curvature: Curvature, starts: list[np.ndarray]) ->
     # search into a spike that holds no mass. Laplace's evidence tells.
     if mode.log_evidence < visited[0].log_evidence - 10:
         return visited[0]
+    check_resolved(structure, mode.coordinates, mode.metric.root)
     if step @ step < 1:
         offset = mode.metric.offset + mode.metric.root @ step[: len(structure.head)]
         return mode._replace(metric=replace(mode.metric, offset=offset))

@@ -1,4 +1,4 @@
-"""Detect a posterior that flat priors leave improper."""
+"""Detect a posterior that flat priors, or a perfect fit, leave improper."""
 
 import numpy as np
 import scipy.linalg
@@ -49,6 +49,17 @@ def check_proper(target: Target, mode: np.ndarray, last_move: np.ndarray) -> Non
                 f"The posterior is improper: {listed} have flat priors, and {reason}. "
                 "Give them a proper prior, such as a Normal."
             )
+
+
+def check_resolved(structure: Structure, mode: np.ndarray, root: np.ndarray) -> None:
+    """Raise if the posterior is narrower than rounding error, as when a fit is perfect."""
+    pinned = structure.head[np.diagonal(root) < 1e-14 * np.abs(mode[structure.head])]
+    if len(pinned):
+        raise ImproperPosteriorError(
+            "The posterior is improper: the predictors fit the outcomes exactly, so the noise "
+            f"collapses to zero and pins down {structure.label(pinned[0])}. Remove the predictor "
+            "that the outcome was computed from."
+        )
 
 
 def _unweighted_gram(target: Target, coordinates: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ import pytensor.tensor as pt
 
 from pymc_biwls.engine import kernel
 from pymc_biwls.engine.batch import STATISTICS, Batch
+from pymc_biwls.engine.chain import Scheme
 from pymc_biwls.engine.curvature import Curvature, working_model
 from pymc_biwls.engine.mode import Mode
 from pymc_biwls.engine.target import Target
@@ -64,7 +65,8 @@ class TextbookChain:
     def __init__(
         self, target: Target, curvature: Curvature, mode: Mode, rng: np.random.Generator
     ) -> None:
-        self.target, self._curvature, self._rng = target, curvature, rng
+        self.target, self._curvature = target, curvature
+        self.streams, self.scheme = rng.spawn(1), Scheme()
         self._formulas = compiled_formulas()
         at_mode = self._likelihood_precision(mode.coordinates)[0]
         self._prior_precision = curvature.head_prior(mode.coordinates, np.diagonal(at_mode))
@@ -99,20 +101,18 @@ class TextbookChain:
         return float(self._state.log_f)
 
     def advance(self, draws: int) -> Batch:
-        size = len(self.coordinates)
+        size, rng = len(self.coordinates), self.streams[0]
         batch = Batch(
             np.empty((draws, size)), np.empty((draws, len(STATISTICS))), np.empty((draws, 0))
         )
         for draw in range(draws):
             here = self._state
-            (beta,) = self._formulas.propose(
-                here.mean, here.factor, self._rng.standard_normal(size)
-            )
+            (beta,) = self._formulas.propose(here.mean, here.factor, rng.standard_normal(size))
             there = self.state_at(beta)
             log_ratio = self.log_ratio(here, there)
-            failed = not log_ratio < np.inf
+            failed = not np.isfinite(log_ratio)
             accept = 0.0 if failed else np.exp(min(log_ratio, 0.0))
-            if accepted := self._rng.random() < accept:
+            if accepted := rng.random() < accept:
                 self._state = there
             batch.coordinates[draw], batch.statistics[draw] = (
                 self.coordinates,

@@ -131,7 +131,7 @@ def _build() -> Callable:
                     log_q_forward,
                     log_q_reverse,
                 )
-                if not log_ratio < math.inf:
+                if not abs(log_ratio) < math.inf:
                     failures += 1
                     continue
                 accept += math.exp(min(log_ratio, 0.0))

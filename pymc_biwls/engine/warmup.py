@@ -4,6 +4,7 @@ Every choice rests on counts and acceptance, never on the clock, so a seed repea
 """
 
 from collections.abc import Generator, Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -43,6 +44,7 @@ class WarmUp:
     ) -> None:
         self._chain, self._curvature, self._at_least = chain, curvature, at_least
         self._structure, self._target_accept = chain.target.structure, target_accept
+        self._longest = np.inf
         self._head: list[np.ndarray] = []
         self._gradients: list[np.ndarray] = []
 
@@ -56,7 +58,8 @@ class WarmUp:
             change = self._refit(draws, is_first=number == 0)
             # An easy posterior needs a rough fit only, and a hard one repays a long warm-up.
             needed = min(25 * (chain.scheme.substeps - 0.5) + 100 * has_scales, _USUAL_MOST)
-            if done >= max(needed, self._at_least / 2) and change < 0.4 + 0.6 * number:
+            has_settled = change < 0.4 + 0.6 * number and self._longest == np.inf
+            if done >= max(needed, self._at_least / 2) and has_settled:
                 break
         if done > _ROUNDS[0]:
             draws = yield from self._tune_fineness(144 if has_scales else min(length, 96))
@@ -83,6 +86,7 @@ class WarmUp:
             batches.append(chain.advance(size))
             yield batches[-1]
             rejection, fineness = 1 - batches[-1].statistic("accept").mean(), chain.scheme.fineness
+            rejection -= self._shorten_at_boundary(batches[-1])
             if rejection > 0.7 and length < _ROUNDS[2]:
                 rejections, exposure, wanted = 0.0, 0.0, 2.5 * fineness
             else:
@@ -94,6 +98,15 @@ class WarmUp:
             )
             chain.scheme = chain.scheme._replace(fineness=float(wanted))
         return joined(batches)
+
+    def _shorten_at_boundary(self, draws: Batch) -> float:
+        """The share of paths that ended beyond a hard constraint: only shorter ones avoid it."""
+        scheme, lost = self._chain.scheme, draws.statistic("numerical_failures").mean()
+        if self._longest == np.inf and (scheme.fineness < 6 or lost < 0.1):
+            return 0.0  # coarse paths overflow too
+        self._longest = float(np.clip(scheme.turns * np.exp(2 * (0.35 - lost)), 1e-3, 2))
+        self._chain.scheme = scheme._replace(turns=self._longest)
+        return float(lost)
 
     def _refit(self, draws: Batch, is_first: bool) -> float:
         """Refit the metric and the length of a path, and return how far the metric moved."""
@@ -108,16 +121,18 @@ class WarmUp:
 
         points = draws.coordinates[:: -max(2, draws.draws // _POINTS_FOR_WEIGHTS)]
         metric = fit_metric(structure, self._curvature, working_model(chain.target, points))
-        metric = metric.corrected(head, gradients)
+        if self._longest == np.inf:
+            metric = metric.corrected(head, gradients)
+        else:
+            metric = replace(old.matched(head), conditionals=metric.conditionals)
         moved = np.linalg.svd(old.whiten(metric.root.T, as_difference=True), compute_uv=False)
         chain.use(metric)
 
         # A quarter turn decorrelates a coordinate only if the metric has its sd.
         excess = head.std(axis=0) / np.linalg.norm(metric.root, axis=1)
         noise = np.sqrt(np.log(2 * len(excess) + 1) / len(head))
-        chain.scheme = chain.scheme._replace(
-            turns=float(np.clip(excess.max(initial=1) - noise, 1, 8))
-        )
+        turns = min(float(np.clip(excess.max(initial=1) - noise, 1, 8)), self._longest)
+        chain.scheme = chain.scheme._replace(turns=turns)
         return float(2 * np.abs(np.log(moved)).max(initial=0))
 
     def _choose_repeats(self, draws: Batch, has_scales: bool) -> None:

@@ -10,8 +10,10 @@ import scipy.special
 from pytensor.compile import SharedVariable
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply, Constant, Variable
-from pytensor.graph.traversal import toposort
+from pytensor.graph.replace import vectorize_graph
+from pytensor.graph.traversal import ancestors, toposort
 from pytensor.raise_op import CheckAndRaise
+from pytensor.sparse import SparseTensorType
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import Elemwise
 
@@ -105,6 +107,24 @@ class Program:
                 results = perform(node, [fetch(variable) for variable in node.inputs])
                 values.update(zip(node.outputs, results, strict=True))
         return [fetch(variable) for variable in self._outputs]
+
+
+def batched_program(
+    batched: Sequence[Variable], fixed: Sequence[Variable], outputs: Sequence[Variable]
+) -> Callable[..., list[np.ndarray]]:
+    """A program whose leading arguments, those for `batched`, have an extra first axis."""
+    if not any(isinstance(x.type, SparseTensorType) for x in ancestors(outputs)):
+        wider = {x: pt.tensor(dtype=x.dtype, shape=(None, *x.type.shape)) for x in batched}
+        return Program([*wider.values(), *fixed], vectorize_graph(outputs, wider))
+    program, count = Program([*batched, *fixed], outputs), len(batched)
+
+    def one_at_a_time(*arguments: np.ndarray) -> list[np.ndarray]:
+        """PyTensor's sparse operations take no extra axis."""
+        rows = zip(*arguments[:count], strict=True)
+        results = [program(*map(np.asarray, row), *arguments[count:]) for row in rows]
+        return [np.array(parts) for parts in zip(*results, strict=True)]
+
+    return one_at_a_time
 
 
 def evaluate(outputs: Sequence[Variable], given: Mapping[Variable, Any] | None = None) -> list[Any]:

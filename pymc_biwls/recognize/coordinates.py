@@ -11,10 +11,9 @@ from typing import NamedTuple
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Constant, Variable
-from pytensor.graph.replace import vectorize_graph
 from pytensor.graph.traversal import ancestors
 
-from pymc_biwls.native.interpreter import Program, evaluate, operation
+from pymc_biwls.native.interpreter import Program, batched_program, evaluate, operation
 from pymc_biwls.recognize.graphs import constant, is_positive
 from pymc_biwls.recognize.model_graph import ModelGraph
 from pymc_biwls.structure import Block
@@ -205,12 +204,6 @@ class Coordinates:
         return Program(list(self._graph.values.values()), list(self._from_values.values()))
 
     @cached_property
-    def _restore(self) -> Program:
-        batched = {x: with_batch_axis(x) for x in self.variables.values()}
+    def _restore(self) -> Callable[..., list[np.ndarray]]:
         restored = [self._replaced[self._graph.values[name]] for name in self._from_values]
-        inputs = [*batched.values(), *self.given.values()]
-        return Program(inputs, vectorize_graph(restored, batched))
-
-
-def with_batch_axis(variable: Variable) -> Variable:
-    return pt.tensor(dtype=variable.dtype, shape=(None, *variable.type.shape))
+        return batched_program(list(self.variables.values()), list(self.given.values()), restored)
