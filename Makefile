@@ -1,9 +1,9 @@
 BIN := .venv/bin
-READY := .venv/ready
+READY := .venv/has-dev
 
 .PHONY: demo test lint benchmark validate notebooks
 
-demo: $(READY)
+demo: .venv/has-benchmark
 	$(BIN)/python -m pymc_biwls.benchmark --cases pima --samplers biwls metropolis --seeds 1
 
 test: $(READY)
@@ -14,7 +14,7 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-benchmark: $(READY)
+benchmark: .venv/has-benchmark
 	$(BIN)/python -m pymc_biwls.benchmark
 
 validate: $(READY)
@@ -26,6 +26,6 @@ notebooks: $(READY)
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter nbconvert --to notebook --execute --inplace \
 		--ExecutePreprocessor.record_timing=False notebooks/*.ipynb
 
-$(READY): pyproject.toml
-	sh .ci/environment
+.venv/has-%: pyproject.toml
+	sh .ci/environment $*
 	touch $@

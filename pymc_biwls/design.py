@@ -1,6 +1,7 @@
 """The columns of a likelihood's predictors, laid out for a pass that stays in cache."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import combinations_with_replacement
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ BLOCK = 256
 """Rows in a block: with a few dozen columns, a block fits the first-level cache."""
 
 _CHUNK = 16 * BLOCK
+_SMALL_GRAM = 1e7  # multiply-adds
 _MERGE_BELOW = 0.85  # the share of distinct rows under which merging repays its cost
 _MERGE_SAMPLE = 20_000
 
@@ -98,6 +100,8 @@ class Design:
 
     def gram(self, weights: np.ndarray) -> np.ndarray | sp.csr_array:
         """A'WA over the columns, for `weights` of shape (blocks, pairs of predictors, BLOCK)."""
+        if self._spelled_out is not None:
+            return self._small_gram(self._spelled_out, weights)
         dense = np.zeros((self.dense.shape[1],) * 2)
         entries = []
         for pair, (k, m) in enumerate(weight_pairs(len(self.sparse))):
@@ -113,6 +117,24 @@ class Design:
         entries.append(_entries(dense, 0, 0))
         value, row, column = map(np.concatenate, zip(*entries, strict=True))
         return sp.csr_array((value, (row, column)), shape=(self.columns, self.columns))
+
+    @cached_property
+    def _spelled_out(self) -> np.ndarray | None:
+        """(predictors, rows, columns), for a design so small that SciPy's overhead would rule."""
+        if not len(self.entry_slot) or len(self.sparse) * self.rows * self.columns**2 > _SMALL_GRAM:
+            return None
+        matrices = np.zeros((len(self.sparse), self.rows, self.columns))
+        for k, (matrix, sparse) in enumerate(zip(matrices, self.sparse, strict=True)):
+            matrix[:, self._span(k)] = self._scaled(k, slice(None), 1.0)[:, : self.rows].T
+            matrix[:, self.sparse_start[k] : self.sparse_start[k + 1]] = sparse.toarray()
+        return matrices
+
+    def _small_gram(self, matrices: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        total = np.zeros((self.columns, self.columns))
+        for pair, (k, m) in enumerate(weight_pairs(len(matrices))):
+            product = (matrices[k].T * weights[:, pair].ravel()[: self.rows]) @ matrices[m]
+            total += product if k == m else product + product.T
+        return total
 
     def _span(self, predictor: int) -> slice:
         return slice(self.dense_start[predictor], self.dense_start[predictor + 1])

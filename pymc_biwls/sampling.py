@@ -16,7 +16,8 @@ from rich.progress import MofNCompleteColumn, Progress
 from xarray import DataTree
 
 from pymc_biwls.results import ChainRecord, recorded_variables, to_datatree
-from pymc_biwls.sampler import Proposal, Run, log, one_blas_thread, stuck_message
+from pymc_biwls.run import Run, stuck_message
+from pymc_biwls.sampler import Proposal, log, one_blas_thread
 from pymc_biwls.step import BIWLSMetropolis
 
 

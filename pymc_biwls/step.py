@@ -17,16 +17,8 @@ from rich.table import Column
 
 from pymc_biwls.engine.batch import STATISTICS, Batch
 from pymc_biwls.explanation import summary_line
-from pymc_biwls.sampler import (
-    Options,
-    PointType,
-    Proposal,
-    Run,
-    Sampler,
-    log,
-    one_blas_thread,
-    stuck_message,
-)
+from pymc_biwls.run import Run, stuck_message
+from pymc_biwls.sampler import Options, PointType, Proposal, Sampler, log, one_blas_thread
 
 Draw = tuple[dict[str, np.ndarray], dict[str, Any]]
 
@@ -51,7 +43,7 @@ class BIWLSMetropolis(BlockedStep):
         "auto" holds the weights after a warm-up and cuts the step into as many sub-steps as the
         posterior needs. "gamerman" is the textbook algorithm, which can stick.
     target_accept : float, optional
-        The acceptance rate at which the warm-up aims; by default between 0.9 and 0.975.
+        The acceptance rate at which the warm-up aims; by default between 0.85 and 0.975.
     start_at_mode : bool
         Whether each chain starts from its own point near the mode, or from PyMC's initial point.
     model : Model, optional
@@ -118,7 +110,9 @@ class BIWLSMetropolis(BlockedStep):
         """The model as read, read again if its data have changed."""
         if self._sampler is None or self._sampler.is_stale():
             self._sampler = self._run = None  # frees the old design first
-            self._sampler = Sampler(self._model, self._options)
+            sampler = self._sampler = Sampler(self._model, self._options)
+            # One draw now, or each forked worker would compile what a chain first needs.
+            Run(sampler, sampler.initial_point, np.random.default_rng(0)).chain.advance(1)
         return self._sampler
 
     @property

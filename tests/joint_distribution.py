@@ -9,7 +9,8 @@ import pymc as pm
 
 from pymc_biwls.engine.chain import Scheme
 from pymc_biwls.engine.target import Target
-from pymc_biwls.sampler import Options, Run, Sampler
+from pymc_biwls.run import Run
+from pymc_biwls.sampler import Options, Sampler
 
 STEPS = 6
 

@@ -13,7 +13,13 @@ from pymc_biwls import BIWLSMetropolis
 from pymc_biwls.engine.row_pass import WEIGHTS
 from pymc_biwls.engine.target import Target
 from pymc_biwls.native.interpreter import evaluate
-from tests.checks import assert_distribution, assert_read_exactly, exact_summary, families
+from tests.checks import (
+    assert_distribution,
+    assert_read_exactly,
+    exact_summary,
+    families,
+    through_sample,
+)
 from tests.likelihoods import LIKELIHOODS, simulate, small_model
 
 BUILT_IN = [name for name, (_, link, _) in LIKELIHOODS.items() if link != "its own"]
@@ -86,6 +92,16 @@ def test_generic_family_for_counts(likelihood):
     with pm.Model() as model:
         likelihood(pm.Normal("b") * np.linspace(-1, 1, 20), np.arange(20) % 4)
     assert families(assert_read_exactly(model))[0][1] == "its own"
+
+
+def test_chains_that_search_from_wild_starts_all_arrive():
+    x = np.random.default_rng(0).standard_normal((500, 8)) * 3
+    with pm.Model() as model:
+        scale = pt.exp(pm.Normal("a", 0, 10) + x @ pm.Normal("b", shape=8))
+        y = 600 * np.random.default_rng(1).weibull(1.6, 500)
+        pm.Weibull("y", alpha=pm.HalfNormal("shape", 5), beta=scale, observed=y)
+    shapes = through_sample(model, 50, chains=16).posterior["shape"].mean("draw")
+    np.testing.assert_allclose(shapes, 1.6, atol=0.2)
 
 
 def test_negative_binomial_becomes_poisson():

@@ -6,6 +6,7 @@ import pytest
 from pymc_biwls import BIWLSMetropolis, UnsupportedModelError, sampler
 from pymc_biwls.engine import chain, kernel, textbook, transition
 from pymc_biwls.recognize import reader
+from pymc_biwls.run import Run
 from tests import test_known_answers, test_step
 from tests.checks import through_sample
 
@@ -72,6 +73,6 @@ def test_adaptation_left_running(monkeypatch):
             )
             self.chain.scheme = chain.Scheme(max(fineness, 1.0))
 
-    monkeypatch.setattr(sampler.Run, "draw", draw_and_adapt)
+    monkeypatch.setattr(Run, "draw", draw_and_adapt)
     with pytest.raises(AssertionError):
         test_step.test_adaptation_ends_with_tuning()

@@ -9,7 +9,7 @@ from scipy.stats import multivariate_normal
 from pymc_biwls import BIWLSMetropolis
 from pymc_biwls.benchmark.regressions import REGRESSIONS
 from pymc_biwls.engine.transition import Transitions
-from pymc_biwls.sampler import Run
+from pymc_biwls.run import Run
 from tests.checks import logistic_data, through_sample
 
 X, Y = logistic_data(rows=25)

@@ -48,7 +48,13 @@ class Curvature:
         mixing = structure.mixing.toarray() if self._is_small else structure.mixing
         self._mixing = mixing
         self._head_mixing = mixing[:, structure.head]
+        self.effect_mixing = mixing[:, structure.effects.coordinate]
         has_term = structure.coordinates_of(structure.other_terms)
+        count, place = len(structure.drivers), np.searchsorted(structure.head, structure.drivers)
+        if count:
+            entries = np.ones(count), place, np.arange(count + 1)
+            places = sp.csr_array(entries, shape=(count, len(structure.head)))
+            self._driver_places = places.toarray() if self._is_small else places
         self._head_with_terms = np.flatnonzero(has_term[structure.head])
         self._effects_with_terms = has_term[structure.effects.coordinate]
 
@@ -71,16 +77,8 @@ class Curvature:
         structure = self._target.structure
         if not len(structure.drivers):
             return self._head_mixing
-        placed = sp.csr_array(value_jacobian) @ self.driver_placement()
-        return self._head_mixing + self._mixing @ (placed.toarray() if self._is_small else placed)
-
-    def driver_placement(self) -> sp.csr_array:
-        """(drivers, head): ones where the two are the same coordinate."""
-        structure = self._target.structure
-        count, place = len(structure.drivers), np.searchsorted(structure.head, structure.drivers)
-        return sp.csr_array(
-            (np.ones(count), place, np.arange(count + 1)), shape=(count, len(structure.head))
-        )
+        moved = self._mixing @ (value_jacobian if self._is_small else sp.csr_array(value_jacobian))
+        return self._head_mixing + moved @ self._driver_places
 
     def likelihood(self, model: WorkingModel, head_mixing: np.ndarray | sp.csr_array) -> np.ndarray:
         """X'WX, over the head."""

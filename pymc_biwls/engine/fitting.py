@@ -1,15 +1,19 @@
 """Fit a metric to a working model: eliminate the effects, then factor what is left of the head."""
 
+from typing import Any
+
 import numpy as np
 import scipy.linalg
 import scipy.sparse as sp
+from scipy.linalg import lapack
 from scipy.sparse.linalg import splu, spsolve_triangular
 
 from pymc_biwls.engine.curvature import Curvature, WorkingModel, dense
 from pymc_biwls.engine.metric import Conditionals, Metric, root_of_inverse
 from pymc_biwls.structure import Structure
 
-_DENSE_EFFECTS = 150  # up to this many effects, LAPACK is faster than SuperLU
+_DENSE_EFFECTS = 150  # up to this many effects, dense matrices are the faster
+_RIDGE = 1e-12
 _WEAKEST = 1e-4  # a scale is held no smaller than this many of its effect's data sds
 
 
@@ -37,15 +41,15 @@ def _eliminate(
     head_mixing: np.ndarray | sp.csr_array,
 ) -> tuple[Conditionals, np.ndarray, np.ndarray]:
     """The effects' conditionals, the head precision they take, and their weight on the scales."""
-    effects = structure.effects
-    mixing = structure.mixing[:, effects.coordinate]
+    effects, mixing = structure.effects, curvature.effect_mixing
     weighted = mixing.T @ model.gram
-    data = sp.csr_array(weighted @ mixing)
+    is_dense = len(effects.coordinate) <= _DENSE_EFFECTS
+    data = (dense if is_dense else sp.csr_array)(weighted @ mixing)
     prior_precision, prior_mean = curvature.effect_prior(model.coordinates)
     least = _WEAKEST * np.sqrt(prior_precision / np.maximum(data.diagonal(), 1e-8))
     scale = model.values[effects.scale]
     scale = np.where(np.abs(scale) > least, scale, least)
-    standardise = _standardiser(structure, model.values, scale)
+    standardise = _standardiser(structure, model.values, scale, is_dense)
 
     factor = _lower_factor(data + standardise.T @ (standardise * prior_precision[:, None]))
     coefficients = model.values[effects.coordinate]
@@ -57,7 +61,7 @@ def _eliminate(
     # Row i of diag(K) K is effect i's conditional precision given all before it. Taking out its own
     # prior leaves the data's part, which does not change with its scale.
     pivots, own = factor.diagonal(), prior_precision / scale
-    rows = sp.csr_array(factor * pivots[:, None] - standardise * own[:, None])
+    rows = factor * pivots[:, None] - standardise * own[:, None]
     weight = np.maximum(rows.diagonal(), 0)
     pull = own * (standardise @ centre - prior_mean)
     head_coupling = pivots[:, None] * solved[:, 1:]
@@ -66,7 +70,7 @@ def _eliminate(
         model.coordinates[structure.head],
         np.column_stack([centre, weight, pull, prior_precision, prior_mean]),
         np.ascontiguousarray(head_coupling[:, : last_coupled + 1]),
-        sp.tril(rows, k=-1, format="csr"),
+        sp.csr_array(np.tril(rows, -1)) if is_dense else sp.tril(rows, k=-1, format="csr"),
     )
 
     marginal_weight = weight / (prior_precision + scale**2 * weight)
@@ -76,37 +80,44 @@ def _eliminate(
     return conditionals, solved[:, 1:].T @ solved[:, 1:], information
 
 
-def _standardiser(structure: Structure, values: np.ndarray, scale: np.ndarray) -> sp.csr_array:
+def _standardiser(
+    structure: Structure, values: np.ndarray, scale: np.ndarray, is_dense: bool
+) -> Any:
     """The matrix that takes the effects' coefficients to their coordinates."""
     effects = structure.effects
-    inverse = term = unscale = sp.diags_array(1 / scale, format="csr")
+    unscale = np.diag(1 / scale) if is_dense else sp.diags_array(1 / scale, format="csr")
+    inverse = term = unscale
     if len(effects.link_source):
         rank = np.zeros(structure.size, dtype=int)
         rank[effects.coordinate] = np.arange(len(scale))
         entries = values[effects.link_scale], rank[effects.link_source], effects.link_start
         links = sp.csr_array(entries, shape=unscale.shape)
-        while (term := -unscale @ (links @ term)).nnz:  # ends, because links are triangular
+        while abs(term := -unscale @ (links @ term)).max() > 0:  # links are triangular
             inverse = inverse + term
     return inverse
 
 
-def _lower_factor(precision: sp.csr_array) -> sp.csr_array:
+def _lower_factor(precision: Any) -> Any:
     """The lower triangular K with K'K = precision: a Cholesky factor taken from the last row up."""
     size = precision.shape[0]
+    if isinstance(precision, np.ndarray):
+        flipped = (precision * (1 + _RIDGE * np.eye(size)))[::-1, ::-1]
+        return scipy.linalg.cholesky(flipped, check_finite=False)[::-1, ::-1]
     if precision.nnz <= size:
         return sp.diags_array(np.sqrt(precision.diagonal()), format="csr")
-    flipped = precision[::-1, ::-1] + sp.diags_array(1e-12 * precision.diagonal()[::-1])
-    if size <= _DENSE_EFFECTS or precision.nnz > 0.2 * size**2:
-        upper = sp.csr_array(scipy.linalg.cholesky(flipped.toarray(), check_finite=False))
-    else:
-        options = {"SymmetricMode": True, "Equil": False}
-        lu = splu(flipped.tocsc(), permc_spec="NATURAL", diag_pivot_thresh=0, options=options)
-        # SuperLU may reorder along the elimination tree, which changes no entry of the factor.
-        upper = sp.csr_array(lu.U * lu.U.diagonal()[:, None] ** -0.5)[lu.perm_c][:, lu.perm_c]
+    if precision.nnz > 0.2 * size**2:
+        return sp.csr_array(_lower_factor(precision.toarray()))
+    flipped = sp.csr_array(precision + sp.diags_array(_RIDGE * precision.diagonal()))[::-1, ::-1]
+    options = {"SymmetricMode": True, "Equil": False}
+    lu = splu(flipped.tocsc(), permc_spec="NATURAL", diag_pivot_thresh=0, options=options)
+    # SuperLU may reorder along the elimination tree, which changes no entry of the factor.
+    upper = sp.csr_array(lu.U * lu.U.diagonal()[:, None] ** -0.5)[lu.perm_c][:, lu.perm_c]
     return sp.csr_array(upper[::-1, ::-1])
 
 
-def _solve(matrix: sp.sparray, right: np.ndarray, lower: bool) -> np.ndarray:
+def _solve(matrix: Any, right: np.ndarray, lower: bool) -> np.ndarray:
+    if isinstance(matrix, np.ndarray):
+        return lapack.dtrtrs(matrix, right, lower=lower)[0]
     if matrix.nnz == matrix.shape[0]:
         return (right.T / matrix.diagonal()).T
     return spsolve_triangular(matrix, right, lower=lower)

@@ -36,9 +36,16 @@ class Metric:
     root: np.ndarray
     conditionals: Conditionals | None
 
-    def whiten(self, head: np.ndarray, as_difference: bool = False) -> np.ndarray:
+    def whiten(self, head: np.ndarray) -> np.ndarray:
         """u for head coordinates, which lie along the last axis."""
-        return _solve_lower(self.root, (head if as_difference else head - self.offset).T).T
+        return _solve_lower(self.root, (head - self.offset).T).T
+
+    def distance_to(self, other: "Metric") -> float:
+        """The largest log ratio of the two variances: in any direction or, if many, coordinate."""
+        ratio = _solve_lower(self.root, other.root)
+        is_small = len(ratio) <= 300
+        sds = np.linalg.svd(ratio, compute_uv=False) if is_small else np.diagonal(ratio)
+        return float(2 * np.abs(np.log(sds)).max(initial=0))
 
     def whiten_gradient(self, gradient: np.ndarray) -> np.ndarray:
         return gradient @ self.root

@@ -61,7 +61,8 @@ def find_mode(target: Target, curvature: Curvature, starts: list[np.ndarray]) ->
     # search into a spike that holds no mass. Laplace's evidence tells.
     if mode.log_evidence < visited[0].log_evidence - 10:
         return visited[0]
-    check_resolved(structure, mode.coordinates, mode.metric.root)
+    if step @ step < 1e9:  # far from the mode, huge weights mean nothing
+        check_resolved(structure, mode.coordinates, mode.metric.root)
     if step @ step < 1:
         offset = mode.metric.offset + mode.metric.root @ step[: len(structure.head)]
         return mode._replace(metric=replace(mode.metric, offset=offset))

@@ -125,7 +125,6 @@ class WarmUp:
             metric = metric.corrected(head, gradients)
         else:
             metric = replace(old.matched(head), conditionals=metric.conditionals)
-        moved = np.linalg.svd(old.whiten(metric.root.T, as_difference=True), compute_uv=False)
         chain.use(metric)
 
         # A quarter turn decorrelates a coordinate only if the metric has its sd.
@@ -133,7 +132,7 @@ class WarmUp:
         noise = np.sqrt(np.log(2 * len(excess) + 1) / len(head))
         turns = min(float(np.clip(excess.max(initial=1) - noise, 1, 8)), self._longest)
         chain.scheme = chain.scheme._replace(turns=turns)
-        return float(2 * np.abs(np.log(moved)).max(initial=0))
+        return old.distance_to(metric)
 
     def _choose_repeats(self, draws: Batch, has_scales: bool) -> None:
         """Take several transitions to a draw where one leaves the slowest coordinate correlated."""
