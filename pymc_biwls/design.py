@@ -24,6 +24,9 @@ class Columns(NamedTuple):
     dense: list[np.ndarray]
     sparse: sp.csr_array
 
+    def is_constant(self) -> bool:
+        return not self.sparse.nnz and all(column.min() == column.max() for column in self.dense)
+
 
 def weight_pairs(predictors: int) -> list[tuple[int, int]]:
     """The order in which a row's weights are stored."""
@@ -33,6 +36,7 @@ def weight_pairs(predictors: int) -> list[tuple[int, int]]:
 class Design:
     """Blocks of rows, with identical rows merged into one and counted.
 
+    Given fewer rows than `model_rows`, each stands for an equal share of them.
     Columns are numbered with all predictors' dense columns first, then all their sparse ones.
 
     Attributes
@@ -48,11 +52,15 @@ class Design:
         Whether each predictor is the same in all rows, as a dispersion usually is.
     """
 
-    def __init__(self, predictors: Sequence[Columns], outcomes: Sequence[np.ndarray]) -> None:
+    def __init__(
+        self, predictors: Sequence[Columns], outcomes: Sequence[np.ndarray], model_rows: int
+    ) -> None:
         dense = [column for predictor in predictors for column in predictor.dense]
         sparse = [predictor.sparse for predictor in predictors]
-        self.model_rows = sparse[0].shape[0]
+        self.model_rows = model_rows
         kept, counts = _distinct_rows([*dense, *outcomes], sparse)
+        if sparse[0].shape[0] < model_rows:
+            counts = counts * (model_rows / sparse[0].shape[0])
         if kept is not None:
             dense, outcomes = [x[kept] for x in dense], [y[kept] for y in outcomes]
             sparse = [matrix[kept] for matrix in sparse]
@@ -64,12 +72,7 @@ class Design:
         self.sparse_start = len(dense) + np.cumsum([0, *(matrix.shape[1] for matrix in sparse)])
         self.columns = int(self.sparse_start[-1])
         self._lay_out_entries()
-        self.is_shared = tuple(
-            len(predictors) > 1
-            and not predictor.sparse.nnz
-            and all(column.min() == column.max() for column in predictor.dense)
-            for predictor in predictors
-        )
+        self.is_shared = tuple(len(predictors) > 1 and x.is_constant() for x in predictors)
 
     def _lay_out_entries(self) -> None:
         parts = [matrix.tocoo() for matrix in self.sparse]

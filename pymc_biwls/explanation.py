@@ -10,7 +10,7 @@ from pymc_biwls.errors import UnsupportedModelError
 from pymc_biwls.recognize.reader import Recognition, recognize
 from pymc_biwls.structure import Structure
 
-_LIKELIHOOD_COLUMNS = ["likelihood", "family", "link", "rows", "distinct rows", "terms"]
+_LIKELIHOOD_COLUMNS = ["likelihood", "family", "link", "rows", "rows in a pass", "terms"]
 _VARIABLE_COLUMNS = ["variable", "size", "taken", "role"]
 _LISTED = 8
 

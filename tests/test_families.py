@@ -104,6 +104,17 @@ def test_chains_that_search_from_wild_starts_all_arrive():
     np.testing.assert_allclose(shapes, 1.6, atol=0.2)
 
 
+@pytest.mark.parametrize("distribution", [pm.Normal, pm.LogNormal])
+def test_least_squares_rows_are_compressed_exactly(distribution):
+    rng = np.random.default_rng(0)
+    x, group = rng.standard_normal((9000, 3)), rng.integers(8, size=9000)
+    with pm.Model() as model:
+        effects = pm.Normal("effects", 0, pm.HalfNormal("tau"), shape=8)
+        mean = x @ pm.Normal("b", shape=3) + effects[group] + x[:, 0] ** 2
+        distribution("y", mean, pm.HalfNormal("sigma"), observed=rng.gamma(2, size=9000))
+    assert assert_read_exactly(model, spread=0.1).structure.likelihoods[0].design.rows == 13
+
+
 def test_negative_binomial_becomes_poisson():
     with pm.Model():
         mean, alpha = pt.exp(pm.Normal("b")), pt.exp(pm.Normal("log_alpha", 0, 0.5))

@@ -40,8 +40,8 @@ class Scheme(NamedTuple):
         stretch = 1 + spread * (2 * stretching - 1)
         mean_substeps = self.substeps * (stretch if self.substeps > 3 else 1)
         substeps = np.floor(mean_substeps + rounding) * refinement
-        length = min(self.turns, MAX_SUBSTEPS / self.fineness)
-        length = np.where(substeps > 1, 1.05 * stretch * length, min(length, 1.0))
+        turns = min(self.turns, MAX_SUBSTEPS / self.fineness)
+        length = np.where(substeps > 1, 1.05 * stretch * turns, min(turns, 1.0))
         angle = (math.pi / 2) * length / substeps
         return np.column_stack([angle, substeps, np.log(accepting)])
 

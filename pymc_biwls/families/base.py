@@ -34,6 +34,8 @@ class Family:
     row: Callable[..., Row]
     statistics: Callable[..., Sequence[np.ndarray]] = lambda *outcomes: outcomes
     """Turns the outcomes into the columns that `row` takes, once, before sampling."""
+    is_least_squares: bool = False
+    """Whether the first predictor enters only as a multiple of its squared residual."""
     key: str = ""
     """Tells apart, in the compile cache, families that share their `row` function's source."""
 

@@ -92,10 +92,12 @@ def _location_and_scale(mean: Variable, sigma: Variable) -> list[Variable]:
     return [mean, pt.log(sigma)]
 
 
-register("normal", Family("Normal", "identity", normal_row), _location_and_scale)
+register(
+    "normal", Family("Normal", "identity", normal_row, is_least_squares=True), _location_and_scale
+)
 register(
     "lognormal",
-    Family("LogNormal", "identity", normal_row, lambda y: [np.log(y)]),
+    Family("LogNormal", "identity", normal_row, lambda y: [np.log(y)], is_least_squares=True),
     _location_and_scale,
 )
 register(

@@ -18,6 +18,7 @@ from pymc_biwls.recognize.data_checks import check_data
 from pymc_biwls.recognize.effects import ValueLayout
 from pymc_biwls.recognize.forms import Term, merged
 from pymc_biwls.recognize.graphs import constant, data_in
+from pymc_biwls.recognize.least_squares import compressed
 from pymc_biwls.recognize.likelihoods import Reading, read_likelihood, summands
 from pymc_biwls.recognize.limits import check_head, check_size
 from pymc_biwls.recognize.linear import NotLinear, ProductOfCoefficients
@@ -147,7 +148,9 @@ def _assemble(
     likelihoods, column_atoms, is_sparse = [], [], []
     for name, (family, predictors, outcomes) in readings.items():
         parts = [split_columns(form, quantities) for form in predictors]
-        design = Design([part.columns for part in parts], outcomes)
+        if family.is_least_squares:
+            parts, outcomes = compressed(parts, outcomes)
+        design = Design([part.columns for part in parts], outcomes, predictors[0].size)
         likelihoods.append(Likelihood(name, family, design))
         column_atoms += [*(part.dense_atoms for part in parts), *(x.sparse_atoms for x in parts)]
         is_sparse.append(np.arange(design.columns) >= design.dense.shape[1])
