@@ -35,7 +35,7 @@ def working_model(target: Target, points: Sequence[np.ndarray] | np.ndarray) -> 
     grams = [
         x.design.gram(w) / len(points) for x, w in zip(likelihoods, target.weights, strict=True)
     ]
-    gram = grams[0] if len(grams) == 1 else sp.csr_array(sp.block_diag(grams))
+    gram = grams[0] if len(grams) == 1 else sp.block_diag([sp.coo_array(x) for x in grams], "csr")
     return WorkingModel(np.mean(points, axis=0), values / len(points), scores / len(points), gram)
 
 
