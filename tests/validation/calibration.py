@@ -61,11 +61,11 @@ MODELS = {
 }
 
 
-def ranks(name, replications):
+def ranks(name, replications, half):
     """For each parameter (the first, of a vector), the true value's rank in each replication."""
     model, found = MODELS[name](), []
-    prior = pm.draw([*model.free_RVs, model["y"]], replications, random_seed=0)
-    for seed, (*truths, outcomes) in enumerate(zip(*prior, strict=True)):
+    prior = pm.draw([*model.free_RVs, model["y"]], replications, random_seed=half)
+    for seed, (*truths, outcomes) in enumerate(zip(*prior, strict=True), half * replications):
         model.set_data("observed", outcomes)
         with silence():
             posterior = pymc_biwls.sample(
@@ -90,8 +90,11 @@ def main():
     parser.add_argument("--replications", type=int, default=1000)
     parser.add_argument("--output", type=Path, default=Path("benchmark-results"))
     options = parser.parse_args()
+    # Each model in two halves, which keeps both cores busy to the end
+    tasks = [(name, options.replications // 2, half) for name in MODELS for half in (0, 1)]
     with ProcessPoolExecutor(2) as pool:
-        tables = list(pool.map(partial(ranks, replications=options.replications), MODELS))
+        halves = list(pool.map(ranks, *zip(*tasks, strict=True)))
+    tables = [pd.concat(pair) for pair in zip(halves[::2], halves[1::2], strict=True)]
 
     figure = Figure(figsize=(9, 8), layout="constrained")
     band = scipy.stats.binom(options.replications, 1 / BINS).interval(0.99)
