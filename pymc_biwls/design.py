@@ -1,5 +1,6 @@
 """The columns of a likelihood's predictors, laid out for a pass that stays in cache."""
 
+import copy
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import combinations_with_replacement
@@ -94,12 +95,20 @@ class Design:
         """The cost of a pass, in units of one dense entry."""
         return self.rows * (self.dense.shape[1] + 16 * len(self.sparse)) + 8 * len(self.entry_slot)
 
-    def largest_entries(self) -> np.ndarray:
-        """The largest magnitude in each column."""
-        largest = np.zeros(self.columns)
-        largest[: self.dense.shape[1]] = np.maximum(self.dense.max((0, 2)), -self.dense.min((0, 2)))
-        np.maximum.at(largest, self.entry_column, abs(self.entry_value))
-        return largest
+    def dense_columns(self) -> np.ndarray:
+        """A copy, as (columns, rows)."""
+        return _from_blocks(self.dense, np.arange(self.rows))
+
+    def take(self, rows: np.ndarray) -> "Design":
+        """The design in which `rows` stand for all of the rows."""
+        part, outcomes = copy.copy(self), _from_blocks(self.outcomes, rows)
+        outcomes[0] *= self.outcomes[:, 0].sum() / outcomes[0].sum()
+        part.rows, part.sparse = len(rows), [matrix[rows] for matrix in self.sparse]
+        part.dense = _in_blocks(list(_from_blocks(self.dense, rows)), len(rows))
+        part.outcomes = _in_blocks(list(outcomes), len(rows))
+        part._lay_out_entries()
+        part.__dict__.pop("_spelled_out", None)
+        return part
 
     def gram(self, weights: np.ndarray) -> np.ndarray | sp.csr_array:
         """A'WA over the columns, for `weights` of shape (blocks, pairs of predictors, BLOCK)."""
@@ -186,6 +195,10 @@ def _in_blocks(columns: Sequence[np.ndarray], rows: int) -> np.ndarray:
             if rest:
                 blocks[-1, position, :rest] = column[last:]
     return blocks
+
+
+def _from_blocks(blocks: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    return blocks[rows // BLOCK, :, rows % BLOCK].T
 
 
 def _distinct_rows(

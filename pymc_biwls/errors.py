@@ -1,5 +1,10 @@
 """The errors that reading a model can raise."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+USE_NUTS = "Sample this model with pm.sample(), without step=."
+
 
 class UnsupportedModelError(ValueError):
     """The model, or a variable asked for, is not one that the step can sample."""
@@ -11,3 +16,27 @@ class InvalidDataError(ValueError):
 
 class ImproperPosteriorError(UnsupportedModelError):
     """Neither the priors nor the data bound some coefficients."""
+
+
+class NoFiniteStart(InvalidDataError):
+    """A search had nowhere to begin. Users get an error that names the cause instead."""
+
+
+def quoted(names: Iterable[str]) -> str:
+    """Names for a message, the first few of many."""
+    listed = [f"'{name}'" for name in dict.fromkeys(names)]
+    return ", ".join(listed[:8] + ["..."] * (len(listed) > 8))
+
+
+@contextmanager
+def refusing(task: str) -> Iterator[None]:
+    """Turn any failure that has no message of our own into a refusal that says what failed."""
+    try:
+        yield
+    except (UnsupportedModelError, InvalidDataError, MemoryError):
+        raise
+    except Exception as error:
+        cause = " ".join([type(error).__name__ + ":", *str(error).strip().splitlines()[:1]])
+        raise UnsupportedModelError(
+            f"BIWLSMetropolis could not {task} ({cause}). {USE_NUTS}"
+        ) from error

@@ -1,11 +1,13 @@
 """What was found in a model, in words."""
 
 from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from pymc import Model, modelcontext
 
+from pymc_biwls.bambi_models import pymc_model
 from pymc_biwls.errors import UnsupportedModelError
 from pymc_biwls.recognize.reader import Recognition, recognize
 from pymc_biwls.structure import Structure
@@ -45,12 +47,12 @@ class Explanation:
         return [table for table in (self.likelihoods, self.variables) if len(table)]
 
 
-def explain(model: Model | None = None) -> Explanation:
+def explain(model: Any = None) -> Explanation:
     """Say how `BIWLSMetropolis()` reads a model, without compiling or sampling.
 
     Parameters
     ----------
-    model : Model, optional
+    model : pymc.Model or bambi.Model, optional
         The model in context by default.
 
     Returns
@@ -58,17 +60,14 @@ def explain(model: Model | None = None) -> Explanation:
     Explanation
         For a model that the step refuses, its notes give the reason.
     """
-    model = modelcontext(model)
+    model = pymc_model(model)
     try:
         recognition = recognize(model)
     except UnsupportedModelError as refusal:
         refused = [(rv.name, None, False, "the model is refused") for rv in model.free_RVs]
         return _explanation([], refused, [str(refusal)])
     structure, graph = recognition.structure, recognition.graph
-    likelihoods = [
-        (name, family.name, family.link, design.model_rows, design.rows, _terms(recognition, name))
-        for name, family, design in structure.likelihoods
-    ]
+    likelihoods = [(*row, _terms(recognition, row[0])) for row in _likelihoods(structure)]
     variables = [
         (
             name,
@@ -79,6 +78,16 @@ def explain(model: Model | None = None) -> Explanation:
         for name, value in graph.values.items()
     ]
     return _explanation(likelihoods, variables, list(recognition.unread.values()))
+
+
+def _likelihoods(structure: Structure) -> list[tuple[str, str, str, int, int]]:
+    """Name, family, link, rows and rows in a pass. One likelihood may be read in several parts."""
+    found = []
+    for name, group in groupby(structure.likelihoods, key=lambda likelihood: likelihood.name):
+        (_, family, _), *_ = parts = list(group)
+        rows = sum(x.design.model_rows for x in parts), sum(x.design.rows for x in parts)
+        found.append((name, family.name, family.link, *rows))
+    return found
 
 
 def _explanation(likelihoods: list, variables: list, notes: list[str]) -> Explanation:
@@ -92,8 +101,8 @@ def _explanation(likelihoods: list, variables: list, notes: list[str]) -> Explan
 def summary_line(recognition: Recognition) -> str:
     """The explanation in one line, for the log."""
     found = ", ".join(
-        f"{name} ~ {family.name} ({family.link} link, {design.model_rows:,} rows)"
-        for name, family, design in recognition.structure.likelihoods
+        f"{name} ~ {family} ({link} link, {rows:,} rows)"
+        for name, family, link, rows, _ in _likelihoods(recognition.structure)
     )
     parts = [found, f"takes {_listed(list(recognition.structure.blocks))}"]
     parts += [f"leaves {name} to PyMC (it {why})" for name, why in recognition.left_out.items()]

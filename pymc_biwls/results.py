@@ -1,6 +1,7 @@
 """From chains of coordinates to the DataTree that `pm.sample` would return."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -12,17 +13,27 @@ from pytensor.graph.basic import Variable
 from xarray import DataTree
 
 from pymc_biwls.engine.batch import STATISTICS, Batch
-from pymc_biwls.native.interpreter import batched_program
-from pymc_biwls.sampler import Sampler
+from pymc_biwls.evaluation import BatchEvaluator
+from pymc_biwls.sampler import Sampler, log
 
 _BATCH_NUMBERS = 2**21
+
+
+@contextmanager
+def keeping_the_draws(task: str) -> Iterator[None]:
+    """Report a failure after sampling, or a second Ctrl-C, and go on without that part."""
+    try:
+        yield
+    except (Exception, KeyboardInterrupt) as error:
+        cause = " ".join([type(error).__name__, *str(error).splitlines()[:1]])
+        log.error(f"The draws are returned, but sample() could not {task} ({cause}).")
 
 
 class ChainRecord:
     """The draws of one chain from number `first` on, counting those of the warm-up."""
 
     def __init__(self, size: int, first: int, total: int) -> None:
-        self.first, self.made = first, 0
+        self.first, self.made, self.total = first, 0, total
         self.coordinates = np.empty((total - first, size))
         self.statistics = np.empty((total - first, len(STATISTICS)))
 
@@ -33,7 +44,123 @@ class ChainRecord:
         self.made += batch.draws
 
 
-def recorded_variables(model: pm.Model, var_names: Sequence[str] | None) -> list[Variable]:
+class Results:
+    """What the user wants recorded. Build it before sampling, so that bad arguments fail then."""
+
+    def __init__(
+        self,
+        sampler: Sampler,
+        var_names: Sequence[str] | None,
+        tune: int,
+        keeps_tuning: bool,
+        idata_kwargs: dict[str, Any],
+    ) -> None:
+        self._sampler, self._model, self._tune = sampler, sampler.recognition.graph.model, tune
+        settings = {"save_warmup": keeps_tuning, **idata_kwargs}
+        self._densities = {x: settings.pop(x, False) for x in ("log_likelihood", "log_prior")}
+        self._converter = DataTreeConverter(prior={}, model=self._model, **settings)
+        self.first = 0 if keeps_tuning else tune
+        variables = _recorded_variables(self._model, var_names)
+        names = get_default_varnames(
+            [x.name for x in variables], self._converter.include_transformed
+        )
+        self._variables = [x for x in variables if x.name in names]
+
+    def arrays(self, records: list[ChainRecord]) -> dict[str, dict[str, np.ndarray]]:
+        """The posterior and the sample stats, each variable as (chain, draw, ...)."""
+        records, stop = _largest_rectangle(records, self._tune)
+        chains = [record.coordinates[: stop - self.first] for record in records]
+        table = np.array([record.statistics[: stop - self.first] for record in records])
+        stats = {
+            name: table[..., k].astype(kind) for k, (name, kind) in enumerate(STATISTICS.items())
+        }
+        return {"posterior": self._posterior(chains), "sample_stats": stats}
+
+    def _posterior(self, chains: list[np.ndarray]) -> dict[str, np.ndarray]:
+        names = {variable.name for variable in self._model.deterministics}
+        derived = [x for x in self._variables if x.name in names]
+        posterior = self._evaluated([x for x in self._variables if x not in derived], chains, False)
+        with keeping_the_draws("compute the Deterministics"):
+            try:
+                posterior |= self._evaluated(derived, chains, True)
+            except Exception:
+                for variable in derived:
+                    with keeping_the_draws(f"compute the Deterministic '{variable.name}'"):
+                        posterior |= self._evaluated([variable], chains, True)
+        return {x.name: posterior[x.name] for x in self._variables if x.name in posterior}
+
+    def _evaluated(
+        self, variables: list[Variable], chains: list[np.ndarray], is_derived: bool
+    ) -> dict[str, np.ndarray]:
+        """Many draws at a time or, where PyTensor cannot do that, just as `pm.sample` does it."""
+        if not variables:
+            return {}
+        with suppress(Exception):
+            inputs, outputs = self._sampler.recognition.graph.as_tensors(variables)
+            batched = BatchEvaluator(inputs, [], outputs, stabilise=is_derived)
+            return self._collected(variables, chains, batched, is_derived)
+        inputs = self._model.value_vars
+        single = self._model.compile_fn(
+            variables, inputs=inputs, point_fn=False, on_unused_input="ignore"
+        )
+
+        def one_at_a_time(*values: np.ndarray) -> list[np.ndarray]:
+            rows = [single(*row) for row in zip(*values, strict=True)]
+            return [np.array(column) for column in zip(*rows, strict=True)]
+
+        return self._collected(variables, chains, one_at_a_time, is_derived)
+
+    def _collected(
+        self, variables: list[Variable], chains: list[np.ndarray], compute: Callable, has_rows: bool
+    ) -> dict[str, np.ndarray]:
+        structure, arrays = self._sampler.structure, {}
+        # A small Deterministic may still pass through every row.
+        numbers = structure.size + has_rows * sum(
+            x.design.model_rows for x in structure.likelihoods
+        )
+        size = 1 + _BATCH_NUMBERS // numbers
+        for number, chain in enumerate(chains):
+            for start in range(0, len(chain), size):
+                values = self._sampler.coordinates.to_values(chain[start : start + size], {})
+                for variable, result in zip(variables, compute(*values.values()), strict=True):
+                    if variable.name not in arrays:
+                        shape = np.shape(result)[np.ndim(result) - variable.ndim :]
+                        shape = len(chains), len(chain), *shape
+                        arrays[variable.name] = np.empty(shape, dtype=variable.dtype)
+                    arrays[variable.name][number, start : start + size] = result
+        return arrays
+
+    def to_datatree(self, arrays: dict[str, dict[str, np.ndarray]], seconds: float) -> DataTree:
+        converter, split, groups = self._converter, self._tune - self.first, {}
+        attrs = {"sampling_time": seconds, "tuning_steps": self._tune}
+        parts = [("", slice(split, None))] + [("warmup_", slice(split))] * (split > 0)
+        for prefix, rows in parts[: 1 + converter.save_warmup]:
+            for group, variables in arrays.items():
+                draws = {name: array[:, rows] for name, array in variables.items()}
+                dims = converter.dims if group == "posterior" else None
+                labels = {"coords": converter.coords, "dims": dims}
+                with keeping_the_draws("label their axes with the model's coords and dims"):
+                    groups[prefix + group] = _dataset(draws, attrs, **labels)
+                if prefix + group not in groups:
+                    groups[prefix + group] = _dataset(draws, attrs)
+        with keeping_the_draws("add the model's data to them"):
+            groups["observed_data"] = converter.observed_data_to_xarray()
+            groups["constant_data"] = converter.constant_data_to_xarray()
+        idata = DataTree.from_dict({name: x for name, x in groups.items() if x is not None})
+        for name, wanted in self._densities.items():
+            if wanted:
+                with keeping_the_draws(f"compute the {name}"):
+                    names = None if wanted is True else wanted
+                    compute = getattr(pm.stats, f"compute_{name}")
+                    compute(idata, var_names=names, model=self._model, progressbar=False)
+        return idata
+
+
+def _dataset(draws: dict[str, np.ndarray], attrs: dict[str, Any], **labels: Any) -> Any:
+    return dict_to_dataset(draws, inference_library=pm, attrs=attrs, **labels)
+
+
+def _recorded_variables(model: pm.Model, var_names: Sequence[str] | None) -> list[Variable]:
     """The graphs, over the value variables, of what goes into the posterior."""
     if var_names is None:
         return model.unobserved_value_vars
@@ -41,53 +168,6 @@ def recorded_variables(model: pm.Model, var_names: Sequence[str] | None) -> list
     if unknown := set(var_names) - {variable.name for variable in chosen}:
         raise ValueError(f"var_names has names that are not in the model: {sorted(unknown)}.")
     return model.replace_rvs_by_values(chosen)
-
-
-def to_datatree(
-    sampler: Sampler,
-    records: list[ChainRecord],
-    variables: list[Variable],
-    tune: int,
-    seconds: float,
-    idata_kwargs: dict[str, Any],
-) -> DataTree:
-    model, first = sampler.recognition.graph.model, records[0].first
-    records, stop = _largest_rectangle(records, tune)
-    settings = {"save_warmup": first < tune, **idata_kwargs}
-    densities = {name: settings.pop(name, False) for name in ("log_likelihood", "log_prior")}
-    converter = DataTreeConverter(prior={}, model=model, **settings)
-    names = get_default_varnames([x.name for x in variables], converter.include_transformed)
-    posterior = _evaluate(sampler, [x for x in variables if x.name in names], records, stop - first)
-    statistics = np.array([record.statistics[: stop - first] for record in records])
-    stats = {
-        name: statistics[..., k].astype(dtype) for k, (name, dtype) in enumerate(STATISTICS.items())
-    }
-
-    groups = {}
-    attrs = {"sampling_time": seconds, "tuning_steps": tune}
-    for prefix, rows in [("", slice(tune - first, None)), ("warmup_", slice(tune - first))]:
-        if not prefix or (converter.save_warmup and first < tune):
-            for group, arrays, dims in [
-                ("posterior", posterior, converter.dims),
-                ("sample_stats", stats, None),
-            ]:
-                groups[prefix + group] = dict_to_dataset(
-                    {name: array[:, rows] for name, array in arrays.items()},
-                    inference_library=pm,
-                    coords=converter.coords,
-                    dims=dims,
-                    attrs=attrs,
-                )
-    groups["observed_data"] = converter.observed_data_to_xarray()
-    groups["constant_data"] = converter.constant_data_to_xarray()
-    idata = DataTree.from_dict({name: data for name, data in groups.items() if data is not None})
-    for name, wanted in densities.items():
-        if wanted:
-            compute = getattr(pm.stats, f"compute_{name}")
-            compute(
-                idata, var_names=None if wanted is True else wanted, model=model, progressbar=False
-            )
-    return idata
 
 
 def _largest_rectangle(records: list[ChainRecord], tune: int) -> tuple[list[ChainRecord], int]:
@@ -99,28 +179,3 @@ def _largest_rectangle(records: list[ChainRecord], tune: int) -> tuple[list[Chai
     if stop <= tune:
         raise KeyboardInterrupt("Sampling was interrupted before the first draw after warm-up.")
     return [record for record in records if record.made >= stop], stop
-
-
-def _evaluate(
-    sampler: Sampler, variables: list[Variable], records: list[ChainRecord], draws: int
-) -> dict[str, np.ndarray]:
-    """Each variable as (chain, draw, ...), computed for many draws at a time."""
-    graph = sampler.recognition.graph
-    outputs = graph.tidy(variables)
-    program = batched_program(list(graph.values.values()), [], outputs)
-    shapes = [graph.graphs.shape(output) for output in outputs]
-    arrays = [
-        np.empty((len(records), draws, *shape), dtype=output.dtype)
-        for output, shape in zip(outputs, shapes, strict=True)
-    ]
-    # A small Deterministic may still pass through every row.
-    has_rows = bool(graph.model.deterministics)
-    rows = has_rows * sum(x.design.model_rows for x in sampler.structure.likelihoods)
-    size = 1 + _BATCH_NUMBERS // (rows + sampler.structure.size + sum(x[0, 0].size for x in arrays))
-    for chain, record in enumerate(records):
-        for start in range(0, draws, size):
-            span = slice(start, min(start + size, draws))
-            values = sampler.coordinates.to_values(record.coordinates[span], {})
-            for array, result in zip(arrays, program(*values.values()), strict=True):
-                array[chain, span] = result
-    return {variable.name: array for variable, array in zip(variables, arrays, strict=True)}

@@ -1,29 +1,38 @@
 """One chain of a `Sampler`, for either interface."""
 
-import pickle
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from pymc_biwls.engine.batch import Batch
 from pymc_biwls.engine.chain import Chain
 from pymc_biwls.engine.curvature import Curvature
-from pymc_biwls.engine.mode import Mode, find_mode
+from pymc_biwls.engine.hopping import HoppingChain
+from pymc_biwls.engine.mode import Mode, climb, dispersed_start, within_reach
+from pymc_biwls.engine.search import with_start
 from pymc_biwls.engine.target import Target
 from pymc_biwls.engine.textbook import TextbookChain
-from pymc_biwls.engine.warmup import WarmUp, dispersed_start
+from pymc_biwls.engine.warmup import WarmUp
+from pymc_biwls.errors import USE_NUTS
+from pymc_biwls.native.routine import Halt
 from pymc_biwls.sampler import PointType, Proposal, Sampler
 
-_BATCH_WORK = 2e8  # about a twentieth of a second, so that progress and Ctrl-C stay prompt
+_BATCH_WORK = 2e8  # about a twentieth of a second, so that progress stays prompt
 _BATCH_NUMBERS = 2**18
 _STUCK_BELOW = 0.05
-_NEGLIGIBLE = 7.0  # a mode with this much less log evidence holds a thousandth of the mass
 
 
 class Run:
-    """One chain, from its start through its warm-up to its draws."""
+    """One chain, from its start through its warm-up to its draws.
+
+    Attributes
+    ----------
+    trouble
+        What to tell the user if the last warm-up ended without a fit.
+    """
 
     def __init__(
         self,
@@ -31,89 +40,113 @@ class Run:
         point: PointType,
         rng: np.random.Generator,
         helpers: Executor | None = None,
+        halt: Halt | None = None,
     ) -> None:
         self._sampler, self._rng = sampler, rng
         self.given = sampler.coordinates.given_values(point)
-        self._target = Target(sampler.structure, self.given, helpers)
-        self._curvature = Curvature(self._target)
-        self._target.use(sampler.mode.metric)
-        self.chain: Chain | TextbookChain
-        if sampler.options.proposal == "gamerman":
-            self.chain = TextbookChain(self._target, self._curvature, sampler.mode, rng)
-        else:
-            self.chain = Chain(self._target, rng)
-            self.chain.move_to(sampler.mode.coordinates)
+        self.trouble: str | None = None
+        target = Target(sampler.structure, self.given, helpers, halt)
+        self._settle_at(self._modes_from(target, point), target)
 
-    def start(self, point: PointType) -> None:
+    def _modes_from(self, target: Target, point: PointType) -> list[Mode]:
+        """The sampler's, unless `point` has other given values, or `initvals` that lead further."""
+        sampler = self._sampler
+        moved = {name for name, x in sampler.initial_point.items() if np.any(point[name] != x)}
+        if any(value.name in moved for value in sampler.coordinates.given.values()):
+            return sampler.search(target, point)
+        if not moved:
+            return sampler.modes
+        start = sampler.coordinates.from_point(point)
+        return with_start(target, Curvature(target), sampler.modes, start)
+
+    def _settle_at(self, modes: list[Mode], target: Target) -> None:
+        self._modes = modes
+        self._chains: list[Chain | TextbookChain] = []
+        for mode in modes:
+            own = target.with_structure(target.structure) if self._chains else target
+            own.use(mode.metric)
+            if self._sampler.options.proposal == "gamerman":
+                self._chains.append(TextbookChain(own, Curvature(own), mode, self._rng))
+            else:
+                self._chains.append(Chain(own, self._rng))
+                self._chains[-1].move_to(mode.coordinates)
+        self.chain = self._chains[0] if len(modes) == 1 else HoppingChain(self._chains, self._rng)
+
+    def disperse(self) -> None:
         """Go to a point of this chain's own, near the mode."""
-        sampler, mode = self._sampler, self._sampler.mode
-        if self.given or not sampler.structure.is_linear:
-            mode = self._own_mode(point)
-        self.chain.move_to(dispersed_start(self._target, mode, self._rng))
-
-    def _own_mode(self, point: PointType) -> Mode:
-        """Where there may be several modes, chains search from apart so that R-hat shows them."""
-        shared, search = self._sampler.mode, partial(find_mode, self._target, self._curvature)
-        jittered = self._sampler.starts_near(point, self._rng)[2]
-        if self.given:
-            shared = search([shared.coordinates, jittered])
-        if self._sampler.structure.is_linear or self._target.at(jittered) == -np.inf:
-            return shared
-        try:
-            own = search([jittered])
-        except (ValueError, FloatingPointError):  # the search lost its way, far from any mass
-            return shared
-        return own if own.log_evidence > shared.log_evidence - _NEGLIGIBLE else shared
+        for chain, mode in zip(self._chains, self._modes, strict=True):
+            chain.move_to(dispersed_start(chain.target, mode, self._rng))
 
     def move_to(self, point: PointType) -> float:
         """Continue from `point`, which another step may have changed; returns its log density."""
         self.given = self._sampler.coordinates.given_values(point)
-        self._target.give(self.given)
+        for chain in self._chains:
+            chain.target.give(self.given)
         return self.chain.move_to(self._sampler.coordinates.from_point(point))
 
-    def snapshot(self) -> bytes:
-        """All that the next draw depends on, but for the point."""
-        return pickle.dumps((self._target.metric, self.chain.scheme, self.chain.streams))
+    def approach(self) -> None:
+        """If the chain stands too far out to move, bring it to the edge of the posterior's bulk."""
+        present = self.chain.present if isinstance(self.chain, HoppingChain) else 0
+        chain, mode = self._chains[present], self._modes[present]
+        if isinstance(chain, Chain):
+            target, here = chain.target, chain.coordinates.copy()
+            if self.given:
+                metric, mode = target.metric, climb(target, Curvature(target), here)
+                target.use(metric)
+            self.chain.move_to(within_reach(target, mode, here))
 
-    def restore(self, snapshot: bytes) -> None:
-        metric, self.chain.scheme, self.chain.streams = pickle.loads(snapshot)
-        self._target.use(metric)
+    @property
+    def memory(self) -> Any:
+        """All that the next draw depends on."""
+        return self._modes, self.given, self.chain.memory
 
-    def warm_up(self, at_least: int = 0) -> Iterator[Batch]:
-        """Adapt, and yield the draws made on the way: `at_least` of them or more."""
-        if isinstance(self.chain, Chain):
-            for batch in WarmUp(
-                self.chain, self._curvature, self._sampler.options.target_accept, at_least
-            ):
-                at_least -= batch.draws
-                yield batch
-        yield from self.draw(max(at_least, 0))
+    @memory.setter
+    def memory(self, memory: Any) -> None:
+        modes, self.given, own = memory
+        target = self._chains[0].target
+        target.give(self.given)
+        self._settle_at(modes, target)
+        self.chain.memory = own
 
-    def planned(self, tune: int, draws: int) -> Iterator[Batch]:
-        """Exactly `tune` draws from the warm-up, which may run on unseen, and then `draws` more."""
-        for batch in self.warm_up(tune):
-            if tune > 0:
-                yield batch.part(slice(tune))
-            tune -= batch.draws
-        yield from self.draw(draws)
+    def warm_up(self, tune: int = 0) -> Iterator[Batch]:
+        """Adapt for as long as it takes, and yield the first `tune` of the draws that it makes."""
+        left, self.trouble = tune, None
+        for batch in self._adapt(tune):
+            if left > 0:
+                yield batch.part(slice(left))
+            left -= batch.draws
 
-    def one_by_one(self) -> Iterator[Batch]:
-        while True:
-            yield self.chain.advance(1)
+    def _adapt(self, tune: int) -> Iterator[Batch]:
+        for number, (chain, mode) in enumerate(zip(self._chains, self._modes, strict=True)):
+            if not isinstance(chain, Chain):
+                continue
+            advance = chain.advance
+            if isinstance(self.chain, HoppingChain):
+                advance = partial(self.chain.advance_within, number)  # type: ignore[assignment]
+                if number != self.chain.present:
+                    chain.move_to(mode.coordinates)
+            warm_up = WarmUp(chain, advance, self._sampler.options.target_accept, tune)
+            yield from warm_up
+            if warm_up.laggard is not None:
+                self.trouble = (
+                    "The warm-up of a BIWLSMetropolis chain ended without a fit: "
+                    f"{self._sampler.structure.label(warm_up.laggard)} still hardly moves from one "
+                    f"draw to the next. Check its R-hat and ESS, and if they are poor: {USE_NUTS}"
+                )
+        if isinstance(self.chain, HoppingChain):  # the territories have moved with the metrics
+            self.chain.move_to(self.chain.coordinates.copy())
 
-    def draw(self, draws: int) -> Iterator[Batch]:
-        """The next `draws` draws, in batches that each take a moment at most."""
+    def draw(self, wanted: int) -> Batch:
+        """Up to `wanted` draws: as many as take a moment."""
         fitting = _BATCH_WORK / self.chain.work, _BATCH_NUMBERS / self._sampler.structure.size
-        size = max(1, int(min(fitting)))
-        for first in range(0, draws, size):
-            yield self.chain.advance(min(size, draws - first))
+        return self.chain.advance(max(1, int(min(wanted, *fitting))))
 
 
 def stuck_message(accepted: float, draws: int, proposal: Proposal) -> str | None:
     """What to tell the user about a chain that hardly moved, if this one did so."""
     if draws < 20 or accepted >= _STUCK_BELOW * draws:
         return None
-    advice = "Use proposal='auto'." if proposal == "gamerman" else "Compare with pm.sample()."
+    advice = "Use proposal='auto'." if proposal == "gamerman" else USE_NUTS
     return (
         f"A BIWLSMetropolis chain hardly moved: it accepted {accepted / draws:.1%} of its "
         f"proposals, so its draws do not represent the posterior. {advice}"

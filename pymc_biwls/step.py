@@ -1,12 +1,13 @@
 """The sampler as a step method for `pm.sample`."""
 
-import itertools
+import pickle
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from pymc import Model, modelcontext
 from pymc.stats.convergence import SamplerWarning, WarningType
 from pymc.step_methods.compound import BlockedStep, StepMethodState
 from pymc.step_methods.state import dataclass_state
@@ -15,6 +16,7 @@ from pytensor.graph.basic import Variable
 from rich.progress import TextColumn
 from rich.table import Column
 
+from pymc_biwls.bambi_models import pymc_model
 from pymc_biwls.engine.batch import STATISTICS, Batch
 from pymc_biwls.explanation import summary_line
 from pymc_biwls.run import Run, stuck_message
@@ -22,11 +24,29 @@ from pymc_biwls.sampler import Options, PointType, Proposal, Sampler, log, one_b
 
 Draw = tuple[dict[str, np.ndarray], dict[str, Any]]
 
+_LEAST_BETWEEN_WARM_UPS = 25  # tuning draws, in which the other steps move
+
 
 @dataclass_state
 class BIWLSMetropolisState(StepMethodState):
     tune: bool
-    snapshot: bytes | None
+    snapshot: bytes
+
+
+@dataclass
+class Progress:
+    """How far one chain of `pm.sample` has come. Direct calls of the step plan no draws."""
+
+    tune: int = 0
+    draws: int = 0
+    is_planned: bool = False
+    calls: int = 0
+    accepted: float = 0.0
+    next_warm_up: int = _LEAST_BETWEEN_WARM_UPS
+    left_at: list[bytes] = field(default_factory=list)
+    ahead: deque[Draw] = field(default_factory=deque)
+    """Draws that are made and not yet handed over."""
+    trouble: str | None = None
 
 
 class BIWLSMetropolis(BlockedStep):
@@ -46,10 +66,12 @@ class BIWLSMetropolis(BlockedStep):
         The acceptance rate at which the warm-up aims; by default between 0.85 and 0.975.
     start_at_mode : bool
         Whether each chain starts from its own point near the mode, or from PyMC's initial point.
-    model : Model, optional
+    model : pymc.Model or bambi.Model, optional
         The model in context by default.
     rng : seed or Generator, optional
         For direct calls of `step`; `pm.sample` seeds each chain itself.
+    initial_point : dict, optional
+        Where to look for the posterior if its density is zero around the model's initial point.
 
     Raises
     ------
@@ -74,6 +96,7 @@ class BIWLSMetropolis(BlockedStep):
     def __new__(cls, vars: Any = None, **kwargs: Any) -> "BIWLSMetropolis":
         if kwargs.get("blocked") is False:
             raise ValueError("BIWLSMetropolis samples its variables as one block: drop blocked=.")
+        kwargs["model"] = pymc_model(kwargs.get("model"))
         return super().__new__(cls, *(() if vars is None else (vars,)), **kwargs)
 
     def __init__(
@@ -83,82 +106,95 @@ class BIWLSMetropolis(BlockedStep):
         proposal: Proposal = "auto",
         target_accept: float | None = None,
         start_at_mode: bool = True,
-        model: Model | None = None,
+        model: Any = None,
         rng: Any = None,
         blocked: bool = True,
         initial_point: PointType | None = None,
         compile_kwargs: dict | None = None,
     ) -> None:
-        self._model = modelcontext(model)
+        self._model = pymc_model(model)
         names = None
         if vars is not None:
             values = get_value_vars_from_user_vars(vars, self._model)
             names = [self._model.values_to_rvs[value].name for value in values]
-        self._options = Options(names, proposal, target_accept)
+        self._options = Options(names, proposal, target_accept, initial_point)
         self._start_at_mode = start_at_mode
         self._sampler: Sampler | None = None
         self._run: Run | None = None
-        self._left_at: list[bytes] = []
+        self._progress, self.tune, self.rng = Progress(), False, get_random_generator(rng)
         log.info(summary_line(self.sampler.recognition))
         # The step warms up for as long as it needs whatever `tune` is, so alone it asks for none.
         self.default_tune_steps = None if self.sampler.coordinates.given else 0
-        self.setup_chain(get_random_generator(rng), tune=0, draws=0)
-        self._is_new_chain = False
 
     @property
     def sampler(self) -> Sampler:
-        """The model as read, read again if its data have changed."""
-        if self._sampler is None or self._sampler.is_stale():
+        """The model as read, read again if `pm.set_data` has changed it."""
+        if self._sampler is None or self._sampler.data.is_replaced():
             self._sampler = self._run = None  # frees the old design first
             sampler = self._sampler = Sampler(self._model, self._options)
             # One draw now, or each forked worker would compile what a chain first needs.
-            Run(sampler, sampler.initial_point, np.random.default_rng(0)).chain.advance(1)
+            Run(sampler, sampler.initial_point, np.random.default_rng(0)).draw(1)
         return self._sampler
+
+    def _checked_sampler(self) -> Sampler:
+        """The same, after a look at every array, which is too slow for each draw of a chain."""
+        if self.sampler.data.is_edited():
+            self._sampler = None
+        return self.sampler
 
     @property
     def vars(self) -> list[Variable]:
         # pm.sample asks for these before it starts workers, so new data are read and checked once.
-        return self.sampler.value_variables
+        return self._checked_sampler().value_variables
 
     @property
-    def snapshot(self) -> bytes | None:
-        """The chain's metric, sub-steps and random streams, for PyMC's `sampling_state`."""
-        return self._run.snapshot() if self._run else None
+    def snapshot(self) -> bytes:
+        """All that the chain's next draws depend on, for PyMC's `sampling_state`."""
+        return pickle.dumps((self._progress, self._run and self._run.memory))
 
     @snapshot.setter
-    def snapshot(self, snapshot: bytes | None) -> None:
-        self._run, self._left_at = None, []
-        if snapshot is not None:
-            self._run = Run(self.sampler, self.sampler.initial_point, np.random.default_rng(0))
-            self._run.restore(snapshot)
+    def snapshot(self, snapshot: bytes) -> None:
+        sampler, self._run = self.sampler, None
+        self._progress, memory = pickle.loads(snapshot)
+        if memory is not None:
+            self._run = Run(sampler, sampler.initial_point, np.random.default_rng(0))
+            self._run.memory = memory
 
     def __getstate__(self) -> dict[str, Any]:
-        # Routines hold addresses of this process: a worker reads the model again.
-        return self.__dict__ | {"_sampler": None, "_run": None, "_ahead": iter(())}
+        # A run's routines hold addresses of this process.
+        return self.__dict__ | {"_run": None}
 
     def setup_chain(self, rng: np.random.Generator, tune: int, draws: int) -> None:
         super().setup_chain(rng, tune, draws)
-        self.tune, self._tune_steps, self._draws = tune > 0, tune, draws
-        self._is_new_chain, self._run = True, None
-        self._calls, self._accepted, self._next_warm_up = 0, 0.0, 25
+        self.tune, self._progress, self._run = tune > 0, Progress(tune, draws, True), None
 
     def step(self, point: PointType) -> tuple[dict[str, np.ndarray], list[dict[str, Any]]]:
         """Make one draw from `point`, which is left unchanged."""
-        sampler = self.sampler
+        progress = self._progress
+        left = progress.tune + progress.draws - progress.calls
+        sampler = self.sampler if left > 0 and progress.calls else self._checked_sampler()
         if self._run is None:
-            self._begin(point)
-        elif self._fingerprint(point) != self._left_at:
-            self._resume(point)
-        values, stats = next(self._ahead)
+            self._run = self._begin(point)
+        elif self._fingerprint(point) != progress.left_at:
+            self._resume(self._run, point)
+        if not progress.ahead:
+            # While nothing else moves, draws are made ahead, many to a call of compiled code.
+            is_textbook = sampler.options.proposal == "gamerman"
+            with one_blas_thread() if is_textbook else nullcontext():
+                self._queue(self._run, self._run.draw(1 if self._run.given else left))
+        values, stats = progress.ahead.popleft()
         point = {**point, **values}
-        self._left_at = self._fingerprint(point)
+        progress.left_at = self._fingerprint(point)
 
-        self._calls += 1
-        if self._calls > self._tune_steps:
-            self._accepted += stats["accepted"]
-        is_last = self._calls == self._tune_steps + self._draws
-        proposal = sampler.options.proposal
-        if is_last and (message := stuck_message(self._accepted, self._draws, proposal)):
+        progress.calls += 1
+        message = None
+        if progress.calls > progress.tune:
+            progress.accepted += stats["accepted"]
+            message, progress.trouble = progress.trouble, None
+        if left == 1:
+            proposal = sampler.options.proposal
+            message = stuck_message(progress.accepted, progress.draws, proposal) or message
+        if message:
             stats["warning"] = SamplerWarning(WarningType.BAD_ACCEPTANCE, message, "warn")
         return point, [stats]
 
@@ -166,44 +202,49 @@ class BIWLSMetropolis(BlockedStep):
     def _fingerprint(point: PointType) -> list[bytes]:
         return [np.asarray(value).tobytes() for value in point.values()]
 
-    def _begin(self, point: PointType) -> None:
-        run = self._run = Run(self.sampler, point, self.rng)
-        jumps = self._is_new_chain and self._start_at_mode
-        self._is_new_chain = False
+    def _begin(self, point: PointType) -> Run:
+        progress = self._progress
+        progress.ahead.clear()
+        is_at_mode = progress.is_planned and not progress.calls and self._start_at_mode
         with one_blas_thread():
-            run.start(point)
-            if jumps and not run.given:
-                # Nothing else moves, so draws can be made ahead, many to a call of compiled code.
-                planned = _with_one_blas_thread(run.planned(self._tune_steps, self._draws))
-                self._ahead = self._unbatched(itertools.chain(planned, run.one_by_one()))
-                return
-            deque(run.warm_up(), maxlen=0)
-        if not jumps and not np.isfinite(run.move_to(point)):
-            raise ValueError("The log density is not finite at the point given to the step.")
-        self._ahead = self._unbatched(run.one_by_one())
+            run = Run(self.sampler, point, self.rng)
+            run.disperse()
+            is_seen = is_at_mode and not run.given
+            for batch in run.warm_up(progress.tune * is_seen):
+                self._queue(run, batch)
+            if not is_at_mode:
+                if not np.isfinite(run.move_to(point)):
+                    raise ValueError(
+                        "The log density is not finite at the point given to the step."
+                    )
+                run.approach()
+        progress.trouble = run.trouble
+        return run
 
-    def _resume(self, point: PointType) -> None:
-        """Another step has moved: anything drawn ahead is void."""
-        assert self._run is not None
-        self._run.move_to(point)
-        if self.tune and self._calls >= self._next_warm_up:
+    def _resume(self, run: Run, point: PointType) -> None:
+        """Another step, or the caller, has moved: anything drawn ahead is void."""
+        progress = self._progress
+        progress.ahead.clear()
+        run.move_to(point)
+        if not run.given:
+            run.approach()
+        elif self.tune and progress.calls >= progress.next_warm_up:
             # The conditional posterior changes while the other steps find their way.
-            self._next_warm_up = max(self._calls + 25, min(3 * self._calls, self._tune_steps - 25))
+            latest = min(3 * progress.calls, progress.tune - _LEAST_BETWEEN_WARM_UPS)
+            progress.next_warm_up = max(progress.calls + _LEAST_BETWEEN_WARM_UPS, latest)
             with one_blas_thread():
-                deque(self._run.warm_up(), maxlen=0)
-        self._ahead = self._unbatched(self._run.one_by_one())
+                run.approach()
+                deque(run.warm_up(), maxlen=0)
+            progress.trouble = run.trouble
 
-    def _unbatched(self, batches: Iterator[Batch]) -> Iterator[Draw]:
-        assert self._run is not None
-        run, coordinates = self._run, self.sampler.coordinates
-        for batch in batches:
-            values = coordinates.to_values(batch.coordinates, run.given)
-            statistics = zip(*(batch.statistic(name).tolist() for name in STATISTICS), strict=True)
-            for row, stats in enumerate(statistics):
-                yield (
-                    {name: draws[row, ...] for name, draws in values.items()},
-                    dict(zip(STATISTICS, stats, strict=True), warning=None),
-                )
+    def _queue(self, run: Run, batch: Batch) -> None:
+        values = self.sampler.coordinates.to_values(batch.coordinates, run.given)
+        statistics = zip(*(batch.statistic(name).tolist() for name in STATISTICS), strict=True)
+        for row, stats in enumerate(statistics):
+            point = {name: draws[row, ...] for name, draws in values.items()}
+            self._progress.ahead.append(
+                (point, dict(zip(STATISTICS, stats, strict=True), warning=None))
+            )
 
     @staticmethod
     def _progressbar_config(n_chains: int = 1) -> tuple[list, dict]:
@@ -216,12 +257,3 @@ class BIWLSMetropolis(BlockedStep):
     @staticmethod
     def _make_progressbar_update_functions() -> tuple[Callable]:
         return (lambda stats: {"biwls_accept": stats["accept"], "substeps": stats["substeps"]},)
-
-
-def _with_one_blas_thread(batches: Iterator[Batch]) -> Iterator[Batch]:
-    while True:
-        with one_blas_thread():
-            batch = next(batches, None)
-        if batch is None:
-            return
-        yield batch

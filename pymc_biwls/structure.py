@@ -81,6 +81,17 @@ class Structure:
     """The head coordinates on which leaves and products depend."""
     is_linear: bool
     """Whether every family is built in, with predictors that are linear but for scales."""
+    standardised: frozenset[str]
+    """The variables whose coordinates are not their values, but their priors' standard units."""
+    is_improper: np.ndarray
+    """A mask, like the next three: the coordinates under a Flat or a HalfFlat prior."""
+    is_flat: np.ndarray
+    has_odd_prior: np.ndarray
+    """A prior that is not known to be log-concave in the coordinate."""
+    is_periodic: np.ndarray
+    """An angle, whose density repeats for ever."""
+    has_unknown_terms: bool
+    """Whether some other term may have any shape at all, as a Potential or a mixture may."""
 
     @property
     def size(self) -> int:
@@ -105,6 +116,11 @@ class Structure:
     def has_scales(self) -> bool:
         """Whether some effects have a scale that varies."""
         return bool((self.effects.scale != self.size).any())
+
+    @property
+    def has_valleys(self) -> bool:
+        """Whether a single row may have several peaks."""
+        return any(likelihood.family.has_valleys for likelihood in self.likelihoods)
 
     @property
     def work(self) -> int:

@@ -1,17 +1,27 @@
 """Assertions that many tests share. Sampling errors are judged in Monte Carlo errors."""
 
+from functools import cache
+
 import arviz_stats
 import numpy as np
 import pymc as pm
+import pytensor.tensor as pt
 from pytensor.compile.mode import Mode
+from pytensor.graph.replace import vectorize_graph
+from scipy.special import logsumexp
 
 import pymc_biwls
 from pymc_biwls import BIWLSMetropolis
 from pymc_biwls.engine.target import Target
+from pymc_biwls.evaluation import evaluate
 
 Z_LIMIT = 4.5  # about one false alarm in 150,000 comparisons
 QUIET = {"progressbar": False, "compute_convergence_checks": False}
 NUMPY = Mode(linker="py", optimizer="fast_compile").including("canonicalize", "stabilize")
+
+
+class WrongExpectation(AssertionError):
+    """The chains moved, and their draws come from another distribution."""
 
 
 def through_pm_sample(model, draws=1000, proposal="auto", **kwargs):
@@ -33,13 +43,14 @@ def mean_and_error(values):
 
 def assert_expectation(values, expected, slack=0.0):
     mean, error = mean_and_error(values)
-    assert abs(mean - expected) < Z_LIMIT * error + slack, f"{mean} ± {error}, not {expected}"
+    if not abs(mean - expected) < Z_LIMIT * error + slack:
+        raise WrongExpectation(f"{mean} ± {error}, not {expected}")
 
 
 def assert_distribution(draws, mean, sd, tails=None, least_ess=0.1):
     """Compare with exact figures, which may be rounded to about a thousandth of the sd."""
     draws = np.asarray(draws)
-    assert arviz_stats.ess(draws) > least_ess * draws.size
+    assert arviz_stats.ess(draws) > least_ess * draws.size, "the chains mix too slowly"
     assert_expectation(draws, mean, slack=0.008 * sd)
     assert_expectation((draws - mean) ** 2, sd**2, slack=0.002 * sd**2)
     if tails is not None:
@@ -54,6 +65,22 @@ def exact_summary(grid, log_density):
     mean = weights @ grid
     tails = np.interp([0.025, 0.975], np.cumsum(weights) - weights / 2, grid)
     return mean, np.sqrt(weights @ (grid - mean) ** 2), tails
+
+
+@cache
+def quadrature(build, name):
+    """The summaries of "slope" and "log_a" in `build(name)`, from PyMC's log density on a grid."""
+    model = build(name)
+    axes = {"slope": np.linspace(-6, 7, 261), "log_a": np.linspace(-2.6, 3.4, 61)}
+    points = dict(zip(model.value_vars, pt.dvectors(2), strict=True))
+    logp = vectorize_graph(pm.pytensorf.rewrite_pregrad(model.logp()), points)
+    grids = np.meshgrid(*axes.values(), indexing="ij")
+    (heights,) = evaluate([logp], dict(zip(points.values(), map(np.ravel, grids), strict=True)))
+    heights = np.nan_to_num(heights, nan=-1e9, posinf=-1e9, neginf=-1e9).reshape(grids[0].shape)
+    return {
+        variable: exact_summary(grid, logsumexp(heights, axis=1 - axis))
+        for axis, (variable, grid) in enumerate(axes.items())
+    }
 
 
 def assert_same_posterior(first, second):

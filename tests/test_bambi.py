@@ -4,8 +4,10 @@ import bambi
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 
-from pymc_biwls import BIWLSMetropolis
+from pymc_biwls import BIWLSMetropolis, explain, sample
+from pymc_biwls.benchmark import compare
 from tests.checks import assert_read_exactly, families
 
 _rng = np.random.default_rng(0)
@@ -51,3 +53,29 @@ def test_fit_and_predict():
     model.predict(idata)
     assert idata.posterior["p"].mean() == pytest.approx(DATA["binary"].mean(), abs=0.03)
     assert "substeps" in idata.sample_stats
+
+
+@pytest.mark.parametrize("options", [{}, {"omit_offsets": False, "include_response_params": True}])
+def test_sample_returns_what_fit_does(options):
+    data = DATA.assign(x=DATA["x"] + 50)
+    first, second = (bambi.Model("count ~ x + (1|g)", data, family="poisson") for _ in range(2))
+    options = {"draws": 200, "chains": 2, "random_seed": 1, **options}
+    ours = sample(model=first, **options)
+    theirs = second.fit(step=BIWLSMetropolis(model=second), tune=0, **options)
+    assert set(ours.children) == set(theirs.children)
+    xr.testing.assert_allclose(ours.posterior.dataset, theirs.posterior.dataset)
+    first.predict(ours)
+    assert ours.posterior["mu"].mean() == pytest.approx(DATA["count"].mean(), abs=0.1)
+
+
+def test_the_model_inside_is_not_sampled_in_silence():
+    model = bambi.Model("binary ~ x", DATA, family="bernoulli")
+    model.build()
+    with pytest.warns(UserWarning, match="Pass the Bambi model itself"):
+        sample(20, model=model.backend.model, quiet=True)
+
+
+def test_explain_and_compare():
+    model = bambi.Model("binary ~ x", DATA, family="bernoulli")
+    assert explain(model).variables["taken"].all()
+    assert compare(model, ["sample", "biwls"], seeds=[1])["status"].tolist() == ["ok", "ok"]

@@ -1,23 +1,18 @@
 """The contract that every family keeps."""
 
-from functools import cache
-
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
-from pytensor.graph.replace import vectorize_graph
-from scipy.special import logsumexp
 
 from pymc_biwls import BIWLSMetropolis
 from pymc_biwls.engine.row_pass import WEIGHTS
 from pymc_biwls.engine.target import Target
-from pymc_biwls.native.interpreter import evaluate
 from tests.checks import (
     assert_distribution,
     assert_read_exactly,
-    exact_summary,
     families,
+    quadrature,
     through_sample,
 )
 from tests.likelihoods import LIKELIHOODS, simulate, small_model
@@ -41,29 +36,13 @@ def test_finite_far_in_the_tails(name):
             assert np.isfinite(target.weights[0]).all()
 
 
-@cache
-def quadrature(name):
-    """Each parameter's summary, from PyMC's own log density on a grid."""
-    model = small_model(name)
-    axes = {"slope": np.linspace(-6, 7, 131), "log_a": np.linspace(-2.6, 2.6, 53)}
-    points = dict(zip(model.value_vars, pt.dvectors(2), strict=True))
-    logp = vectorize_graph(pm.pytensorf.rewrite_pregrad(model.logp()), points)
-    grids = np.meshgrid(*axes.values(), indexing="ij")
-    (heights,) = evaluate([logp], dict(zip(points.values(), map(np.ravel, grids), strict=True)))
-    heights = np.nan_to_num(heights, nan=-np.inf, neginf=-1e9).reshape(grids[0].shape)
-    return {
-        variable: exact_summary(grid, logsumexp(heights, axis=1 - axis))
-        for axis, (variable, grid) in enumerate(axes.items())
-    }
-
-
 @pytest.mark.parametrize("proposal", ["auto", "gamerman"])
 @pytest.mark.parametrize("name", LIKELIHOODS)
 def test_posterior_matches_quadrature(name, proposal, fit):
     posterior = fit(
         small_model(name), 3000, proposal=proposal, var_names=["slope", "log_a"]
     ).posterior
-    for variable, summary in quadrature(name).items():
+    for variable, summary in quadrature(small_model, name).items():
         assert_distribution(
             posterior[variable], *summary, least_ess=0.2 if proposal == "auto" else 0.01
         )

@@ -8,7 +8,7 @@ from pymc_biwls.engine import chain, kernel, textbook, transition
 from pymc_biwls.recognize import reader
 from pymc_biwls.run import Run
 from tests import test_known_answers, test_step
-from tests.checks import through_sample
+from tests.checks import WrongExpectation, through_sample
 
 
 @pytest.fixture
@@ -33,7 +33,7 @@ def test_reverse_density_dropped(edit_kernel, proposal):
         "log_hastings_ratio",
         lambda here, there, forward, reverse: there - here - forward + 0 * reverse,
     )
-    with pytest.raises(AssertionError):
+    with pytest.raises(WrongExpectation):
         test_known_answers.test_skewed_posterior_closely(proposal)
 
 
@@ -42,13 +42,13 @@ def test_log_determinant_dropped(edit_kernel):
         return kernel.log_noise_density(proposal.factor.T @ (beta - proposal.mean)).sum()
 
     edit_kernel("log_proposal_density", without_determinant)
-    with pytest.raises(AssertionError):
+    with pytest.raises(WrongExpectation):
         test_known_answers.test_skewed_posterior_closely("gamerman")
 
 
 def test_stale_state_after_another_step_moved(monkeypatch):
     monkeypatch.setattr(BIWLSMetropolis, "_fingerprint", staticmethod(lambda point: []))
-    with pytest.raises(AssertionError):
+    with pytest.raises(WrongExpectation):
         test_step.test_beside_another_step("Metropolis", cores=1)
 
 
@@ -60,19 +60,17 @@ def test_prior_term_dropped(monkeypatch):
     with pytest.raises(UnsupportedModelError, match="does not have the model's log density"):
         test_known_answers.test_one_coefficient("potential", through_sample)
     monkeypatch.setattr(sampler, "verify", lambda *arguments: None)
-    with pytest.raises(AssertionError):
+    with pytest.raises(WrongExpectation):
         test_known_answers.test_one_coefficient("potential", through_sample)
 
 
 def test_adaptation_left_running(monkeypatch):
     def draw_and_adapt(self, draws):
-        for _ in range(draws):
-            yield (batch := self.chain.advance(1))
-            fineness = self.chain.scheme.fineness * np.exp(
-                0.1 * (0.8 - batch.statistic("accept")[0])
-            )
-            self.chain.scheme = chain.Scheme(max(fineness, 1.0))
+        batch = self.chain.advance(1)
+        fineness = self.chain.scheme.fineness * np.exp(0.1 * (0.8 - batch.statistic("accept")[0]))
+        self.chain.scheme = chain.Scheme(max(fineness, 1.0))
+        return batch
 
     monkeypatch.setattr(Run, "draw", draw_and_adapt)
-    with pytest.raises(AssertionError):
+    with pytest.raises(AssertionError, match="still adapts"):
         test_step.test_adaptation_ends_with_tuning()

@@ -58,7 +58,9 @@ def test_one_substep_is_gamermans_step_with_held_weights():
     chain, to_beta = start("auto")
     target, rng = chain.target, np.random.default_rng(0)
     root = target.metric.root
-    transition = Transitions(chain.state, target.point, target.wanted, head=3, capacity=1)
+    transition = Transitions(
+        chain.state, target.point, target.wanted, target.halt, head=3, capacity=1
+    )
 
     def held_proposal(x):
         gradient = [

@@ -33,7 +33,14 @@ def test_stats_prediction_and_loo():
         idata = pm.sample(400, step=BIWLSMetropolis(), chains=2, random_seed=1)
         pm.sample_posterior_predictive(idata, extend_inferencedata=True, progressbar=False)
         pm.compute_log_likelihood(idata, progressbar=False)
-    assert set(idata.sample_stats) == {"accept", "accepted", "substeps", "numerical_failures"}
+    assert set(idata.sample_stats) == {
+        "accept",
+        "accepted",
+        "substeps",
+        "numerical_failures",
+        "diverging",
+        "energy",
+    }
     assert idata.posterior_predictive["y"].mean() == pytest.approx(Y.mean(), abs=0.02)
     assert 2 < arviz_stats.loo(idata).p < 4
 
@@ -123,7 +130,7 @@ def test_adaptation_ends_with_tuning():
         point, _ = step.step(point)
         if call >= 20:
             held.add((step._run.chain.scheme, step._run.chain.target.metric.root.tobytes()))
-    assert len(held) == 1
+    assert len(held) == 1, "the chain still adapts"
 
 
 def test_a_direct_call_moves_from_the_given_point_and_leaves_it_alone():

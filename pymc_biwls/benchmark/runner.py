@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 
+from pymc_biwls.bambi_models import pymc_model
 from pymc_biwls.benchmark.measures import diagnostics, disagreement, flattened
 from pymc_biwls.benchmark.samplers import NUTS_SAMPLERS, PACKAGES, SAMPLERS, NotApplicable, Settings
 
@@ -28,7 +29,7 @@ def require(packages: Iterable[str]) -> None:
 
 
 def compare(
-    model: pm.Model | None = None,
+    model: Any = None,
     samplers: Sequence[str] = DEFAULT_SAMPLERS,
     *,
     seeds: Sequence[int] = (1, 2, 3),
@@ -44,7 +45,7 @@ def compare(
 
     Parameters
     ----------
-    model : Model, optional
+    model : pymc.Model or bambi.Model, optional
         The model in context by default.
     samplers : list of str
         Any of "sample", "biwls", "gamerman", "metropolis", "metropolis-block", "nuts", "nutpie",
@@ -67,7 +68,7 @@ def compare(
         second is an upper bound. `disagreement` is the largest difference from the converged NUTS
         runs in a mean, variance or tail, in Monte Carlo errors.
     """
-    model, settings = pm.modelcontext(model), Settings(draws, chains, cores, cap)
+    model, settings = pymc_model(model), Settings(draws, chains, cores, cap)
     if unknown := set(samplers) - set(SAMPLERS):
         raise ValueError(f"Unknown samplers {sorted(unknown)}: choose from {list(SAMPLERS)}.")
     require(PACKAGES[name] for name in samplers if name in PACKAGES)

@@ -10,6 +10,8 @@ STATISTICS = {
     "accepted": np.float64,
     "substeps": np.int64,
     "numerical_failures": np.int64,
+    "diverging": bool,
+    "energy": np.float64,
 }
 """The columns of `Batch.statistics`, with the types under which users get them."""
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -55,7 +55,12 @@ class Chain:
         self.state = Point.zeros(structure.size)
         self._capacity = min(max(_NOISE_ROOM // structure.size, MAX_REPEATS), 1024)
         self._transitions = Transitions(
-            self.state, target.point, target.wanted, len(structure.head), self._capacity
+            self.state,
+            target.point,
+            target.wanted,
+            target.halt,
+            len(structure.head),
+            self._capacity,
         )
 
     @property
@@ -67,12 +72,26 @@ class Chain:
         """The cost of a draw, in the units of `Structure.work`."""
         return self.scheme.substeps * self.scheme.repeats * self.target.work
 
+    @property
+    def memory(self) -> Any:
+        """All that the next draw depends on."""
+        return self.target.metric, self.scheme, self.streams, self.state
+
+    @memory.setter
+    def memory(self, memory: Any) -> None:
+        metric, self.scheme, self.streams, state = memory
+        self.target.use(metric)
+        self._hold(state)
+
+    def _hold(self, point: Point) -> None:
+        for kept, found in zip(self.state, point, strict=True):
+            kept[:] = found
+
     def move_to(self, coordinates: np.ndarray) -> float:
         """Put the chain at `coordinates`, and return the log density there."""
         height = self.target.at(coordinates)
         self.target.whiten_head()
-        for kept, found in zip(self.state, self.target.point, strict=True):
-            kept[:] = found
+        self._hold(self.target.point)
         return height
 
     def use(self, metric: Metric) -> None:

@@ -94,7 +94,7 @@ class Curvature:
         if not len(active):
             return precision
         members = structure.head[active]
-        slope = self._other_gradient(coordinates)[members]
+        slope = self.other_gradient(coordinates)[members]
         known = data_precision[active] + np.diagonal(precision)[active]
         steps = np.maximum(known, 1.0) ** -0.5
         secants = np.array(
@@ -134,10 +134,11 @@ class Curvature:
         ahead, behind = coordinates.copy(), coordinates.copy()
         ahead[moved] += step
         behind[moved] -= step
-        change = self._other_gradient(behind) - self._other_gradient(ahead)
+        change = self.other_gradient(behind) - self.other_gradient(ahead)
         return change / (2 * step)
 
-    def _other_gradient(self, coordinates: np.ndarray) -> np.ndarray:
+    def other_gradient(self, coordinates: np.ndarray) -> np.ndarray:
+        """Of the terms that are neither likelihoods nor Normal priors."""
         target = self._target
         target.point.coordinates[:], target.coordinate_gradient[:] = coordinates, 0
         target.other_terms(work=0)

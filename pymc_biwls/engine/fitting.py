@@ -17,8 +17,13 @@ _RIDGE = 1e-12
 _WEAKEST = 1e-4  # a scale is held no smaller than this many of its effect's data sds
 
 
-def fit_metric(structure: Structure, curvature: Curvature, model: WorkingModel) -> Metric:
-    """The metric of the working Gaussian, with the head centred on the model's point."""
+def fit_metric(
+    structure: Structure, curvature: Curvature, model: WorkingModel, held: np.ndarray | None = None
+) -> Metric:
+    """The metric of the working Gaussian, with the head centred on the model's point.
+
+    It gives next to no variance to the head coordinates that are `held`.
+    """
     slopes = curvature.value_jacobian(model.coordinates)
     head_mixing = curvature.head_mixing(slopes)
     precision = curvature.likelihood(model, head_mixing)
@@ -31,6 +36,10 @@ def fit_metric(structure: Structure, curvature: Curvature, model: WorkingModel) 
         precision -= explained
         precision[np.ix_(drivers, drivers)] += (slopes.T * value_information) @ slopes
     precision += curvature.head_prior(model.coordinates, np.diagonal(precision))
+    if held is not None:
+        places = np.searchsorted(structure.head, held)
+        precision[places] = precision[:, places] = 0
+        precision[places, places] = 1e200
     return Metric(model.coordinates[structure.head], root_of_inverse(precision), conditionals)
 
 

@@ -1,6 +1,7 @@
 """The held quantities that whiten the posterior, and the two ways of fitting its head."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +36,10 @@ class Metric:
     offset: np.ndarray
     root: np.ndarray
     conditionals: Conditionals | None
+
+    @cached_property
+    def log_determinant(self) -> float:
+        return float(np.log(np.diagonal(self.root)).sum())
 
     def whiten(self, head: np.ndarray) -> np.ndarray:
         """u for head coordinates, which lie along the last axis."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 import pytensor.tensor as pt
@@ -12,6 +12,7 @@ from pymc_biwls import design as design_module
 from pymc_biwls.design import BLOCK, weight_pairs
 from pymc_biwls.families import SOURCE_FILES
 from pymc_biwls.families.base import Family
+from pymc_biwls.native.graph_routine import graph_key
 from pymc_biwls.native.internals import define
 from pymc_biwls.native.routine import Routine, loop, source_digest, summing
 from pymc_biwls.native.scalar_code import ScalarCode
@@ -34,7 +35,8 @@ def bind_pass(
     family, design = likelihood.family, likelihood.design
     outcomes, predictors = design.outcomes.shape[1] - 1, len(design.is_shared)
     digest = source_digest(__file__, design_module.__file__, *SOURCE_FILES)
-    key = f"{family.name} {family.link} {family.key} {design.is_shared} {outcomes} {digest}"
+    own = _family_key(family, predictors + outcomes)
+    key = f"{family.name} {family.link} {own} {design.is_shared} {outcomes} {digest}"
     arrays = [
         wanted,
         np.array([blocks.start, blocks.stop, design.rows, design.rows < design.model_rows]),
@@ -44,6 +46,23 @@ def bind_pass(
     arrays += [multipliers, sums[1:], sums[:1], weights.reshape(len(weights), -1)]
     arrays += [_aligned_zeros((2 * predictors + 2) * BLOCK)]
     return Routine("rows", key, partial(_build, family, design.is_shared, outcomes), arrays)
+
+
+@lru_cache(maxsize=64)
+def _family_key(family: Family, arguments: int) -> str:
+    """Our own families are in the source digest. One from elsewhere is known by its graph."""
+    modules = {
+        getattr(part, "__module__", "")
+        for part in (getattr(family.row, "func", family.row), *getattr(family.row, "args", ()))
+        if callable(part)
+    }
+    if family.key or all(module.startswith("pymc_biwls.families.") for module in modules):
+        return family.key
+    inputs = [pt.dscalar() for _ in range(arguments)]
+    row = family.row(*inputs)
+    outputs = [row.log_density, *row.scores, *row.weights.values(), row.factor]
+    graphs = [pt.as_tensor(output) for output in outputs if output is not None]
+    return f"{list(row.weights)} {graph_key(inputs, graphs)}"
 
 
 def _aligned_zeros(size: int) -> np.ndarray:

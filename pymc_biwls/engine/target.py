@@ -12,7 +12,7 @@ from pymc_biwls.engine import stages, transport
 from pymc_biwls.engine.metric import Conditionals, Metric
 from pymc_biwls.engine.row_pass import VALUE, bind_pass
 from pymc_biwls.engine.transition import Point
-from pymc_biwls.native.routine import Callback, Routine, bind, in_order, in_parallel
+from pymc_biwls.native.routine import Callback, Halt, Routine, bind, in_order, in_parallel
 from pymc_biwls.structure import Piece, Structure
 
 _SHARD_WORK = 2_000_000  # half a millisecond, against a tenth of that to wake a thread
@@ -28,9 +28,14 @@ class Target:
     """
 
     def __init__(
-        self, structure: Structure, given: Mapping[str, np.ndarray], helpers: Executor | None = None
+        self,
+        structure: Structure,
+        given: Mapping[str, np.ndarray],
+        helpers: Executor | None = None,
+        halt: Halt | None = None,
     ) -> None:
         self.structure, self.work = structure, structure.work
+        self._helpers, self.halt = helpers, halt or Halt()
         columns, values = structure.mixing.shape
         self.point = point = Point.zeros(structure.size)
         self.wanted = np.array([VALUE])
@@ -61,7 +66,9 @@ class Target:
         )
         self.other_terms = in_order(
             [
-                term.graph.bind_gradient(self._arguments(term), point.log_f, self._gradients(term))
+                term.graph.bind_gradient(
+                    self._arguments(term), point.log_f[:1], self._gradients(term)
+                )
                 for term in structure.other_terms
             ]
         )
@@ -98,6 +105,10 @@ class Target:
         neutral = Conditionals.neutral(structure) if has_effects else None
         self.use(Metric(np.zeros(head), np.eye(head), neutral))
 
+    def with_structure(self, structure: Structure) -> "Target":
+        """Another target, with buffers of its own, for the same chain."""
+        return Target(structure, self._given, self._helpers, self.halt)
+
     def _bind_passes(self, helpers: Executor | None) -> list[Routine | Callback]:
         """Tall data are cut into shards by their size alone, so threads never change a result."""
         self.weights: list[np.ndarray] = []
@@ -117,7 +128,7 @@ class Target:
                 )
                 for ends, row in zip(pairwise(edges), sums, strict=True)
             ]
-            passes += [in_parallel(shards, helpers)] if helpers and count > 1 else shards
+            passes += [in_parallel(shards, helpers, self.halt)] if helpers and count > 1 else shards
             passes.append(bind(stages.add_shards, sums, self.point.log_f, self.scores[span]))
         return passes
 
@@ -165,6 +176,7 @@ class Target:
         self._from_head = in_order(
             [self.to_values, *there, self._from_values, *back, self._leaves_back, head_back]
         )
+        self._to_effects = [self.to_values, *there] if there else []
         colour = bind(
             transport.colour_head, head, metric.offset, metric.root, point.u, point.coordinates
         )
@@ -190,7 +202,17 @@ class Target:
         head = self.structure.head
         self.point.u[: len(head)] = self.metric.whiten(self.point.coordinates[head])
 
+    def whiten(self, coordinates: np.ndarray) -> tuple[np.ndarray, float]:
+        """A point's u, and the whole log Jacobian from u to the point, without a pass over rows."""
+        self.point.coordinates[:], self.point.log_f[1], self._is_inverse[0] = coordinates, 0, True
+        for routine in self._to_effects:
+            routine(work=0)
+        self._is_inverse[0] = False
+        self.whiten_head()
+        return self.point.u.copy(), self.point.log_f[1] + self.metric.log_determinant
+
     def _total(self) -> float:
+        self.halt.check()
         total = sum(self.point.log_f.tolist())
         return total if np.isfinite(total) and np.isfinite(self.point.gradient).all() else -np.inf
 

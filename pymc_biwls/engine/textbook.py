@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pytensor
@@ -81,6 +81,15 @@ class TextbookChain:
         """The cost of a draw, in the units of `Structure.work`; Python's share is the constant."""
         return self.target.work * len(self.coordinates) + 1e6
 
+    @property
+    def memory(self) -> Any:
+        """All that the next draw depends on."""
+        return self.streams, self._state, self._prior_precision
+
+    @memory.setter
+    def memory(self, memory: Any) -> None:
+        self.streams, self._state, self._prior_precision = memory
+
     def _likelihood_precision(self, beta: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """X'WX, with the log density and gradient from the same pass."""
         mixing = self._curvature.head_mixing(self._curvature.value_jacobian(beta))
@@ -107,15 +116,15 @@ class TextbookChain:
         )
         for draw in range(draws):
             here = self._state
-            (beta,) = self._formulas.propose(here.mean, here.factor, rng.standard_normal(size))
+            noise = rng.standard_normal(size)
+            (beta,) = self._formulas.propose(here.mean, here.factor, noise)
             there = self.state_at(beta)
             log_ratio = self.log_ratio(here, there)
             failed = not np.isfinite(log_ratio)
             accept = 0.0 if failed else np.exp(min(log_ratio, 0.0))
             if accepted := rng.random() < accept:
                 self._state = there
-            batch.coordinates[draw], batch.statistics[draw] = (
-                self.coordinates,
-                (accept, accepted, 1, failed),
-            )
+            energy = 0.5 * noise @ noise - here.log_f - (log_ratio if accepted else 0)
+            batch.coordinates[draw] = self.coordinates
+            batch.statistics[draw] = accept, accepted, 1, failed, failed, energy
         return batch

@@ -3,7 +3,7 @@
 Every choice rests on counts and acceptance, never on the clock, so a seed repeats.
 """
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -12,36 +12,30 @@ from pymc_biwls.engine.batch import Batch, joined
 from pymc_biwls.engine.chain import MAX_REPEATS, MAX_SUBSTEPS, Chain, Scheme
 from pymc_biwls.engine.curvature import Curvature, working_model
 from pymc_biwls.engine.fitting import fit_metric
-from pymc_biwls.engine.mode import Mode
-from pymc_biwls.engine.target import Target
 
 _ROUNDS = (24, 48, 96, 192, 384)
 _USUAL_MOST = 360
 _COSTLY = 3e6  # work in a transition from which more draws serve as well as more repeats
 _TINY = 30_000  # work up to which a sub-step costs less than recording a draw does
 _POINTS_FOR_WEIGHTS = 16
-
-
-def dispersed_start(target: Target, mode: Mode, rng: np.random.Generator) -> np.ndarray:
-    """A point spread wider than the posterior, for R-hat's sake, but not past a wall."""
-    target.use(mode.metric)
-    size, head = target.structure.size, len(target.structure.head)
-    u = rng.standard_normal(size)
-    u[:head] *= 1.5
-    summit = target.at(mode.coordinates)
-    for _ in range(20):
-        if target.at_whitened(u) > summit - u @ u - 5:
-            return target.point.coordinates.copy()
-        u *= 0.7
-    return mode.coordinates
+_UNFIT = 0.75  # a correlation from draw to draw that leaves one effective draw in seven
 
 
 class WarmUp:
-    """Adapts `chain` while it is iterated, and yields the draws that it makes on the way."""
+    """Adapts `chain` while it is iterated, and yields the draws that it makes on the way.
+
+    Afterwards `laggard` is the coordinate that still hardly moves, if there is one.
+    """
 
     def __init__(
-        self, chain: Chain, curvature: Curvature, target_accept: float | None, at_least: int
+        self,
+        chain: Chain,
+        advance: Callable[[int], Batch],
+        target_accept: float | None,
+        at_least: int,
     ) -> None:
+        self.laggard: int | None = None
+        self._advance, curvature = advance, Curvature(chain.target)
         self._chain, self._curvature, self._at_least = chain, curvature, at_least
         self._structure, self._target_accept = chain.target.structure, target_accept
         self._longest = np.inf
@@ -83,7 +77,7 @@ class WarmUp:
         # Later on, a run of rejections more often means a passing visit to a wall.
         growth = 2.5 if length < _ROUNDS[2] or chain.scheme.fineness < 8 else 1.3
         for _ in range(length // size):
-            batches.append(chain.advance(size))
+            batches.append(self._advance(size))
             yield batches[-1]
             rejection, fineness = 1 - batches[-1].statistic("accept").mean(), chain.scheme.fineness
             rejection -= self._shorten_at_boundary(batches[-1])
@@ -140,6 +134,7 @@ class WarmUp:
         centred = head - head.mean(axis=0)
         spread = np.maximum((centred**2).sum(axis=0), 1e-300)
         correlation = (centred[1:] * centred[:-1]).sum(axis=0) / spread
+        correlation[np.ptp(head, axis=0) == 0] = 1
         doubt = np.full(len(correlation), np.sqrt(2 * np.log(len(correlation) + 1) / len(head)))
         structure, scheme = self._structure, self._chain.scheme
         is_slow = structure.coordinates_of(structure.other_terms)
@@ -154,3 +149,5 @@ class WarmUp:
         repeats = np.clip(np.ceil(np.log(wanted) / np.log(worst)), least, MAX_REPEATS)
         if scheme.substeps * structure.work < _COSTLY or has_scales:
             self._chain.scheme = scheme._replace(repeats=int(repeats))
+        if correlation.max(initial=0) ** self._chain.scheme.repeats > _UNFIT:
+            self.laggard = int(structure.head[correlation.argmax()])

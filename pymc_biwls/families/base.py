@@ -36,6 +36,10 @@ class Family:
     """Turns the outcomes into the columns that `row` takes, once, before sampling."""
     is_least_squares: bool = False
     """Whether the first predictor enters only as a multiple of its squared residual."""
+    concave_in: float = 0
+    """In how many leading predictors the log density is known to be concave, given the rest."""
+    has_valleys: bool = False
+    """Whether a single row may have several peaks in a predictor."""
     key: str = ""
     """Tells apart, in the compile cache, families that share their `row` function's source."""
 

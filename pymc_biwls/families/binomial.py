@@ -43,5 +43,6 @@ _LOGIT_ROWS: list[Callable[..., Row]] = [bernoulli_logit_row, logit_row]
 
 for _name, (_link, _tails) in LINKS.items():
     _single, _many = [partial(latent_row, _tails)] * 2 if _name != "logit" else _LOGIT_ROWS
-    register("bernoulli", Family("Bernoulli", _name, _single), partial(_predictors, _link))
-    register("binomial", Family("Binomial", _name, _many), partial(_predictors, _link), 1)
+    _undo = partial(_predictors, _link)
+    register("bernoulli", Family("Bernoulli", _name, _single, concave_in=1), _undo)
+    register("binomial", Family("Binomial", _name, _many, concave_in=1), _undo, 1)

@@ -1,5 +1,6 @@
 """Outcomes in classes: unordered under the softmax, ordered under a cumulative link."""
 
+import math
 from collections.abc import Callable
 from functools import partial, reduce
 
@@ -67,7 +68,8 @@ def ordinal_row(
     )
 
 
-SOFTMAX = Family("Categorical", "softmax", softmax_row)
+SOFTMAX = Family("Categorical", "softmax", softmax_row, concave_in=math.inf)
 ORDINAL = {
-    name: Family("Ordinal", name, partial(ordinal_row, tails)) for name, (_, tails) in LINKS.items()
+    name: Family("Ordinal", name, partial(ordinal_row, tails), concave_in=2)
+    for name, (_, tails) in LINKS.items()
 }

@@ -93,11 +93,20 @@ def _location_and_scale(mean: Variable, sigma: Variable) -> list[Variable]:
 
 
 register(
-    "normal", Family("Normal", "identity", normal_row, is_least_squares=True), _location_and_scale
+    "normal",
+    Family("Normal", "identity", normal_row, is_least_squares=True, concave_in=1),
+    _location_and_scale,
 )
 register(
     "lognormal",
-    Family("LogNormal", "identity", normal_row, lambda y: [np.log(y)], is_least_squares=True),
+    Family(
+        "LogNormal",
+        "identity",
+        normal_row,
+        lambda y: [np.log(y)],
+        is_least_squares=True,
+        concave_in=1,
+    ),
     _location_and_scale,
 )
 register(
@@ -105,10 +114,14 @@ register(
     Family("StudentT", "identity", student_t_row),
     lambda nu, mean, sigma: [mean, pt.log(sigma), pt.log(nu)],
 )
-register("exponential", Family("Exponential", "log", exponential_row), lambda mean: [pt.log(mean)])
+register(
+    "exponential",
+    Family("Exponential", "log", exponential_row, concave_in=1),
+    lambda mean: [pt.log(mean)],
+)
 register(
     "gamma",
-    Family("Gamma", "log", gamma_row, lambda y: [y, np.log(y)]),
+    Family("Gamma", "log", gamma_row, lambda y: [y, np.log(y)], concave_in=1),
     lambda shape, scale: [pt.log(shape * scale), pt.log(shape)],
 )
 register(

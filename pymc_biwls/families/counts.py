@@ -62,10 +62,12 @@ def _negative_binomial_predictors(alpha: Variable, p: Variable) -> list[Variable
     return [pt.log(alpha) - logit(p), pt.log(alpha)]
 
 
-register("poisson", Family("Poisson", "log", poisson_row), lambda mean: [pt.log(mean)])
+register(
+    "poisson", Family("Poisson", "log", poisson_row, concave_in=1), lambda mean: [pt.log(mean)]
+)
 register(
     "negative_binomial",
-    Family("NegativeBinomial", "log", negative_binomial_row),
+    Family("NegativeBinomial", "log", negative_binomial_row, concave_in=1),
     _negative_binomial_predictors,
 )
 register(

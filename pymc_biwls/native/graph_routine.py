@@ -23,8 +23,8 @@ from pytensor.graph.replace import clone_replace
 from pytensor.graph.rewriting.basic import in2out
 from pytensor.graph.traversal import toposort
 
+from pymc_biwls.evaluation import evaluate
 from pymc_biwls.native.internals import define, jit_graph
-from pymc_biwls.native.interpreter import evaluate
 from pymc_biwls.native.routine import Routine, source_digest
 
 # Stabilising rewrites match on these numbers, so they stay in the graph.
@@ -81,7 +81,9 @@ class Graph:
         return Routine("pullback", self.key, build, [*arguments, *self.data, adjoint, *gradients])
 
     def _gradient(self, cost: Variable) -> list[Variable]:
-        return pytensor.grad(cost, self.sampled, disconnected_inputs="ignore")
+        """With zero for NaN, which would wall off a region whose density is fine."""
+        slopes = pytensor.grad(cost, self.sampled, disconnected_inputs="ignore")
+        return [pt.switch(pt.isnan(slope), 0, slope) for slope in slopes]
 
     def _compile(self, derive: Callable[[Variable], tuple[list, list]]) -> Callable:
         stable = FunctionGraph(outputs=[self.output], clone=True, copy_inputs=False)
@@ -113,6 +115,9 @@ class Graph:
 
 @numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True)
 def _add(flat: np.ndarray, values: np.ndarray) -> None:
+    if values.size != len(flat):  # a shape that depends on a value: never write past the slice
+        flat[:] = np.nan
+        return
     for position, value in enumerate(values.ravel()):
         flat[position] += value
 

@@ -1,4 +1,4 @@
-"""Every name that PyMC, PyTensor or Numba keep private and this package needs.
+"""Every name that PyMC, PyTensor, Numba or Bambi keep private and this package needs.
 
 The version bounds in pyproject.toml exist for this file.
 """
@@ -42,6 +42,20 @@ def jit_scalar(node: Apply) -> Callable:
 def suits_gradient_sampler(variable: Variable) -> bool:
     """Whether PyMC would give this random variable to NUTS, given a gradient."""
     return max(STEP_METHODS, key=lambda method: method._competence(variable, True)) is NUTS
+
+
+def default_cores() -> int:
+    """How many cores `pm.sample` uses unless it is told."""
+    from pymc.sampling.parallel import _cpu_count
+
+    return max(1, min(4, _cpu_count()))
+
+
+def as_bambi_fit(model: Any, idata: Any, omit_offsets: bool, include_response_params: bool) -> Any:
+    """What a Bambi model's `fit` makes of PyMC's draws: above all, an intercept uncentred."""
+    idata = model.backend._clean_results(idata, omit_offsets, include_response_params)
+    model.backend.fit = True
+    return idata
 
 
 def stored_value(shared: Variable) -> Any:

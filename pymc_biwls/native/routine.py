@@ -10,14 +10,16 @@ import ctypes
 import hashlib
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor
+from concurrent.futures import Executor, ThreadPoolExecutor, wait
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numba
 import numpy as np
+import pymc
 import pytensor
+import scipy
 from llvmlite import ir
 from numba.extending import intrinsic, overload
 
@@ -83,7 +85,8 @@ def _pointer(typing_context: Any, address: Any) -> tuple:
 @cache
 def source_digest(*files: str) -> str:
     """Hash the given source files, this folder and the compilers' versions, for a cache key."""
-    digest = hashlib.sha256(f"{numba.__version__} {pytensor.__version__}".encode())
+    versions = (package.__version__ for package in (numba, pymc, pytensor, scipy))
+    digest = hashlib.sha256(" ".join(versions).encode())
     for path in [*sorted(Path(__file__).parent.glob("*.py")), *map(Path, files)]:
         digest.update(path.read_bytes())
     return digest.hexdigest()
@@ -155,9 +158,43 @@ class Callback:
         self.handle: int = self._table.ctypes.data
 
 
-def in_parallel(routines: Sequence[Routine], helpers: Executor) -> Callback:
+class Halt:
+    """A flag by which any thread stops compiled loops, with the error that they should raise."""
+
+    def __init__(self) -> None:
+        self.flag = np.zeros(1, dtype=bool)
+        self._error: BaseException | None = None
+
+    def set(self, error: BaseException) -> None:
+        self._error = self._error or error
+        self.flag[0] = True
+
+    def check(self) -> None:
+        if self._error is not None:
+            raise self._error
+
+
+def in_parallel(routines: Sequence[Routine], helpers: Executor, halt: Halt) -> Callback:
     """Independent routines, shared out among threads."""
-    return Callback(lambda: list(helpers.map(Routine.__call__, routines)))
+
+    def share_out() -> None:
+        try:
+            list(helpers.map(Routine.__call__, routines))
+        except BaseException as error:  # it cannot cross the compiled caller
+            halt.set(error)
+
+    return Callback(share_out)
+
+
+def interruptibly(routine: Routine, halt: Halt) -> None:
+    """Run a long routine aside: Python sees no Ctrl-C while this thread is in compiled code."""
+    with ThreadPoolExecutor(1) as aside:
+        try:
+            running = aside.submit(routine)
+            while wait([running], timeout=0.1).not_done:
+                pass
+        except KeyboardInterrupt as interrupt:
+            halt.set(interrupt)
 
 
 def _load(name: str, key: str, build: Callable[[], Callable], layout: tuple) -> Any:
@@ -187,4 +224,4 @@ def _load(name: str, key: str, build: Callable[[], Callable], layout: tuple) -> 
         {"body": body, "carray": numba.carray, "pointer": _pointer, "np": np},
         key=hashlib.sha256(f"{key} {layout}".encode()).hexdigest(),
     )
-    return numba.cfunc(_SIGNATURE, cache=True)(entry)
+    return numba.cfunc(_SIGNATURE, cache=pytensor.config.numba__cache)(entry)

@@ -14,6 +14,7 @@ from pymc_biwls.native.routine import inlined
 
 _INFIX = {"Add": "+", "Sub": "-", "Mul": "*", "TrueDiv": "/", "AND": "&", "OR": "|"}
 _INFIX |= {"LT": "<", "LE": "<=", "GT": ">", "GE": ">=", "EQ": "==", "NEQ": "!="}
+_ON_TRUTHS = {"Add": "OR", "Maximum": "OR", "Mul": "AND", "Minimum": "AND"}
 
 # Each operation as a series of expressions in its arguments {0}, {1}, ... and in the results of
 # the earlier expressions, which follow them. Equal expressions are computed once, so that a
@@ -27,8 +28,12 @@ _RECIPES: dict[str, tuple[str, ...]] = {
     "Reciprocal": ("1.0 / {0}",),
     "Identity": ("{0}",),
     "Second": ("{1}",),
-    "Maximum": ("select({0} < {1}, {1}, {0})",),
-    "Minimum": ("select({0} > {1}, {1}, {0})",),
+    "IsNan": ("{0} != {0}",),
+    "IsInf": ("abs({0}) == inf",),
+    "Sign": ("select({0} > 0.0, 1.0, select({0} < 0.0, -1.0, 1.0 * {0}))",),
+    "Clip": ("select({0} < {1}, {1}, select({0} > {2}, {2}, {0}))",),
+    "Maximum": ("select(({0} < {1}) | ({1} != {1}), {1}, {0})",),
+    "Minimum": ("select(({0} > {1}) | ({1} != {1}), {1}, {0})",),
     "Exp": ("exp({0})",),
     "Expm1": ("expm1({0})",),
     "Log": ("log({0})",),
@@ -117,6 +122,8 @@ class ScalarCode:
         operation = type(node.op.scalar_op).__name__
         slots = [f"{{{position}}}" for position in range(len(node.inputs))]
         is_boolean = node.out.dtype == "bool"
+        if is_boolean and operation in _ON_TRUTHS:
+            operation = _ON_TRUTHS[operation]
         if operation in _INFIX:
             return (f" {_INFIX[operation]} ".join(slots),)
         if operation == "Switch":
@@ -133,7 +140,8 @@ class ScalarCode:
             return _RECIPES[operation]
         function = f"{operation}_{len(self.names)}"
         self.names[function] = jit_scalar(node)
-        return (f"{function}({', '.join(slots)})",)
+        typed = (f"np.{x.dtype}({slot})" for x, slot in zip(node.inputs, slots, strict=True))
+        return (f"{function}({', '.join(typed).replace('np.bool(', 'np.bool_(')})",)
 
 
 def _is_negation(variable: Variable) -> bool:

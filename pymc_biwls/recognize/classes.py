@@ -1,29 +1,31 @@
 """Read the class probabilities of a Categorical or Multinomial: a softmax, or a cumulative link."""
 
+from collections.abc import Iterator
+from itertools import accumulate, product
+
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.graph.basic import Variable
+from pymc import OrderedProbit
+from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import ancestors
 
+from pymc_biwls.evaluation import operation
 from pymc_biwls.families.base import Family
 from pymc_biwls.families.categorical import ORDINAL, SOFTMAX
 from pymc_biwls.families.special import LINKS
-from pymc_biwls.native.interpreter import evaluate, operation
-from pymc_biwls.recognize.forms import Form, total
-from pymc_biwls.recognize.linear import GATHERS, LinearReader, NotLinear, rearranged
-from pymc_biwls.recognize.links import ANALYTIC, snapped
-
-# PyMC's ordered probit picks between equal formulas by the sign of its argument.
-_IN_CUMULATIVE_LINKS = ANALYTIC | GATHERS | {"Join", "Switch", "EQ", "LT", "GT", "MakeVector"}
+from pymc_biwls.recognize.algebra import Algebra, Unproved
+from pymc_biwls.recognize.forms import Form, Reading, total
+from pymc_biwls.recognize.linear import LinearReader, NotLinear, is_gather, rearranged
+from pymc_biwls.recognize.pointwise import Pointwise
 
 
 def read_classes(
     reader: LinearReader, p: Variable, observed: np.ndarray, is_counts: bool
-) -> tuple[Family, list[Form], list[np.ndarray]]:
+) -> Reading:
     """The family, predictors and outcomes for class numbers, or for counts on the last axis."""
     classes = reader.graphs.shape(p)[-1]
     gathers = []
-    while operation(p) in GATHERS and not any(map(reader.graphs.roots, p.owner.inputs[1:])):
+    while p.owner and is_gather(p.owner, reader.graphs):
         gathers.append(p.owner)
         p = p.owner.inputs[0]
     index = np.arange(reader.graphs.size(p)).reshape(reader.graphs.shape(p))
@@ -32,16 +34,17 @@ def read_classes(
     shape = np.broadcast_shapes(index.shape, observed.shape if is_counts else (*observed.shape, 1))
     index = np.broadcast_to(index, shape).reshape(-1, classes)
     source_row = index[:, 0] // classes
-    if (index != source_row[:, None] * classes + np.arange(classes)).any():
+    is_by_row = (index == source_row[:, None] * classes + np.arange(classes)).all()
+    if not is_by_row or reader.graphs.shape(p)[-1:] != (classes,):
         raise NotLinear(operation(gathers[0].out))
     if is_counts:
         counts = np.broadcast_to(observed, shape).reshape(-1, classes)
     else:
         counts = np.broadcast_to(observed, shape[:-1]).reshape(-1, 1) == np.arange(classes)
 
-    if (logits := _softmax_input(reader, p)) is not None:
+    if (logits := _softmax_input(p)) is not None:
         form = reader.form(logits)
-        return SOFTMAX, [form.take(column) for column in index.T], list(counts.T)
+        return Reading(SOFTMAX, [form.take(column) for column in index.T], list(counts.T))
 
     family, cuts, is_parallel = _cumulative_link(reader, p, classes)
     # Cut points must be in order around every class, observed or not. A row with a count of zero
@@ -53,10 +56,11 @@ def read_classes(
     upper = cuts.take(first_cut + np.minimum(outcome, classes - 2))
     lower = cuts.take(first_cut + np.maximum(outcome - 1, 0))
     position = (outcome == classes - 1).astype(float) - (outcome == 0)
-    return family, [upper, total([upper, lower.scaled(-1)])], [position, counts[row, outcome]]
+    width = total([upper, lower.scaled(-1)])
+    return Reading(family, [upper, width], [position, counts[row, outcome]])
 
 
-def _softmax_input(reader: LinearReader, p: Variable) -> Variable | None:
+def _softmax_input(p: Variable) -> Variable | None:
     """The x in `softmax(x)` or `exp(x) / exp(x).sum(-1, keepdims=True)`."""
     last = p.ndim - 1
     if operation(p) == "Softmax":
@@ -77,39 +81,68 @@ def _cumulative_link(reader: LinearReader, p: Variable, classes: int) -> tuple[F
     """The family, the form of cut points minus predictor, and whether rows share cut points."""
     graphs = reader.graphs
     shape = (*graphs.shape(p)[:-1], classes - 1)
-    for candidate in ancestors([p]):
-        if operation(candidate) not in ("Add", "Sub") or graphs.shape(candidate) != shape:
-            continue
-        between = list(ancestors([p], blockers=[candidate]))
-        if any(x in graphs.point for x in between) or not reader.has_form(candidate):
-            continue
-        for variable in between:
-            name = operation(variable)
-            if (
-                variable is not candidate
-                and graphs.roots(variable)
-                and name not in _IN_CUMULATIVE_LINKS
-            ):
-                raise NotLinear(name)
-        if found := _probe(p, candidate, shape):
-            parts = map(graphs.shape, candidate.owner.inputs)
-            is_parallel = all(part[-1] == 1 or np.prod(part[:-1]) == 1 for part in parts)
-            return found[0], reader.form(candidate).scaled(found[1]), is_parallel
+    for cuts in ancestors([p]):
+        if operation(cuts) in ("Add", "Sub") and graphs.shape(cuts) == shape:
+            found = reader.has_form(cuts) and (
+                _as_ordered_probit(reader, p, cuts) or _by_algebra(reader, p, cuts)
+            )
+            if found:
+                parts = map(graphs.shape, cuts.owner.inputs)
+                return *found, all(part[-1] == 1 or np.prod(part[:-1]) == 1 for part in parts)
     raise NotLinear(operation(p))
 
 
-def _probe(p: Variable, cuts: Variable, shape: tuple[int, ...]) -> tuple[Family, np.ndarray] | None:
+def _by_algebra(reader: LinearReader, p: Variable, cuts: Variable) -> tuple[Family, Form] | None:
     """The link under which `cuts`, times one number, give the cumulative sums of `p`."""
-    rng = np.random.default_rng(0)
-    repeats = 1 + 64 // int(np.prod(shape))
-    probes = np.sort(rng.uniform(-2, 2, (repeats, *shape)), axis=-1)
-    cumulative = pt.tensor(dtype="float64", shape=(None,) * probes.ndim)
-    for sign in (1, -1):
-        results = [evaluate([p], {cuts: sign * probe})[0] for probe in probes]
-        sums = np.cumsum(results, axis=-1, dtype=float)[..., :-1]
-        for name, (link, _) in LINKS.items():
-            (linked,) = evaluate([link(cumulative)], {cumulative: sums})
-            slope = np.median(linked / probes)
-            if slope > 0 and np.allclose(linked, slope * probes, rtol=0, atol=1e-6):
-                return ORDINAL[name], sign * snapped(slope)
+    classes = reader.graphs.shape(p)[-1]
+    rows = np.arange(reader.graphs.size(p) // classes)
+    row = Pointwise(reader, lambda variable: variable is cuts)
+    try:
+        *sums, whole = accumulate(row.scalar(p, rows * classes + k) for k in range(classes))
+    except NotLinear:
+        return None
+    own_cuts = [row.scalar(cuts, rows * (classes - 1) + k) for k in range(classes - 1)]
+    algebra = Algebra(row.sources, row.data)
+
+    def slope(output: Variable, unknown: Variable | None) -> float:
+        offset, slopes = algebra.affine(output)
+        found = slopes.pop(unknown, np.zeros(()))
+        if offset.any() or slopes or found.ndim:
+            raise Unproved
+        return float(found)
+
+    for name, (link, _) in LINKS.items():
+        try:
+            slopes = {slope(link(x), cut) for x, cut in zip(sums, own_cuts, strict=True)}
+            if len(slopes) == 1 and not slope(whole - 1, None):
+                return ORDINAL[name], reader.form(cuts).scaled(slopes.pop())
+        except Unproved:
+            continue
     return None
+
+
+def _as_ordered_probit(
+    reader: LinearReader, p: Variable, cuts: Variable
+) -> tuple[Family, Form] | None:
+    """PyMC picks among formulas by sign, so its ordered probit is known by building it again."""
+    if operation(p) != "Exp" or operation(cuts) != "Sub":
+        return None
+    quotients = [x.owner for x in ancestors([p], blockers=[cuts]) if operation(x) == "TrueDiv"]
+    divisors = [x.inputs[1] for x in quotients if operation(x.inputs[0]) == "Sub"]
+    sigmas = list(dict.fromkeys(x for divisor in divisors for x in _unexpanded(divisor)))
+    # A Python number takes its dtype from each place where it is used, as the default of 1 does.
+    sigmas += [x.data.item() for x in sigmas if isinstance(x, Constant) and not x.ndim]
+    etas, cutpoints = (list(_unexpanded(x)) for x in cuts.owner.inputs)
+    for sigma, eta, cutpoint in product(sigmas[::-1], etas[:-1], cutpoints):
+        if max(eta.ndim + 1, cutpoint.ndim) != p.ndim or getattr(sigma, "ndim", 0) >= p.ndim:
+            continue
+        if reader.graphs.tidy([OrderedProbit.compute_p(eta, cutpoint, sigma)], {})[0] is p:
+            return ORDINAL["probit"], reader.form(-cuts / pt.shape_padright(sigma))
+    return None
+
+
+def _unexpanded(variable: Variable) -> Iterator[Variable]:
+    """What `variable` was before each time that it gained axes, and then itself."""
+    if operation(variable) == "DimShuffle":
+        yield from _unexpanded(variable.owner.inputs[0])
+    yield variable

@@ -12,7 +12,7 @@ from pymc_biwls.recognize.quantities import Quantities
 _DENSE_FROM = 0.2  # the share of rows from which a dense column is the faster
 _SPARSE_BELOW = 0.07  # the same for a column that is dense already
 _WORTH_THINNING = 50_000  # entries
-_LOWEST_OFFSET = -1e3  # as good as minus infinity under any link, but zero times it is zero
+_LOWEST_OFFSET = -1e30  # as good as minus infinity under any link, but zero times it is zero
 
 
 class LabelledColumns(NamedTuple):

@@ -13,12 +13,13 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import ancestors
 
-from pymc_biwls.native.interpreter import Program, batched_program, evaluate, operation
-from pymc_biwls.recognize.graphs import constant, is_positive
+from pymc_biwls.evaluation import BatchEvaluator, Evaluator, constant, evaluate, operation
+from pymc_biwls.recognize.graphs import is_positive
 from pymc_biwls.recognize.model_graph import ModelGraph
 from pymc_biwls.structure import Block
 
 _LOCATION_SCALE = {"t", "laplace", "cauchy", "logistic"}
+_NORMAL_UNDER = {"zero_sum_normal": "zerosum", "lognormal": "log"}  # their default transforms
 
 
 class Standardisation(NamedTuple):
@@ -130,11 +131,15 @@ class Coordinates:
         graph, block = self._graph, self.blocks[name]
         value = self.variables[name] = graph.values[name]
         kind, parameters = graph.distributions[name]
-        if graph.transform(name) != ("zerosum" if kind == "zero_sum_normal" else ""):
+        if graph.transform(name) != _NORMAL_UNDER.get(kind, ""):
             kind = ""
+        elif kind == "lognormal":
+            kind = "normal"
         elif kind == "zero_sum_normal":
             kind, parameters = "normal", [pt.zeros(()), *parameters]
         is_fixed = not any(map(graph.graphs.roots, parameters))
+        if any(map(graph.graphs.shape_setters, parameters)):
+            kind = ""
 
         if kind == "normal" and is_fixed:
             mean, sigma = (np.broadcast_to(constant(x), block.shape).ravel() for x in parameters)
@@ -151,8 +156,9 @@ class Coordinates:
                 (self.terms[name],) = self.rewrite([graph.terms[name] + change.log_scales])
                 return
             self.prior_precision[block.span] = 1.0
-            if kind != "multivariate_normal" and not is_positive(scale := parameters[-1]):
-                self.constraints += self.rewrite([pt.switch(scale > 0, 0.0, -np.inf)])
+            for scale in parameters[1::2] if kind != "multivariate_normal" else ():
+                if not is_positive(scale):
+                    self.constraints += self.rewrite([pt.switch(scale > 0, 0.0, -np.inf)])
         elif kind != "flat":
             (self.terms[name],) = self.rewrite([graph.terms[name]])
 
@@ -200,10 +206,10 @@ class Coordinates:
         return {values[name].name: part for name, part in parts.items()}
 
     @cached_property
-    def _standardise(self) -> Program:
-        return Program(list(self._graph.values.values()), list(self._from_values.values()))
+    def _standardise(self) -> Evaluator:
+        return Evaluator(list(self._graph.values.values()), list(self._from_values.values()))
 
     @cached_property
-    def _restore(self) -> Callable[..., list[np.ndarray]]:
+    def _restore(self) -> BatchEvaluator:
         restored = [self._replaced[self._graph.values[name]] for name in self._from_values]
-        return batched_program(list(self.variables.values()), list(self.given.values()), restored)
+        return BatchEvaluator(list(self.variables.values()), list(self.given.values()), restored)

@@ -5,11 +5,10 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 from pytensor.graph.basic import Variable
-from pytensor.graph.rewriting.utils import rewrite_graph
 
 from pymc_biwls.errors import InvalidDataError
-from pymc_biwls.native.interpreter import evaluate
-from pymc_biwls.recognize.graphs import constant, data_in
+from pymc_biwls.evaluation import constant, evaluate, operation, stabilised
+from pymc_biwls.recognize.graphs import data_in
 from pymc_biwls.recognize.model_graph import ModelGraph
 
 
@@ -19,9 +18,10 @@ def check_data(graph: ModelGraph) -> None:
         if name in graph.values:
             continue
         _check_finite(name, graph)
+        _check_casts(name, graph)
         bad = ~np.isfinite(evaluate([term], graph.graphs.point)[0])
         if bad.any():
-            bad &= _always_bad(rewrite_graph(term, include=("canonicalize", "stabilize")), graph)
+            bad &= _always_bad(stabilised([term])[0], graph)
         if bad.any():
             raise InvalidDataError(_impossible(name, graph, np.argwhere(np.atleast_1d(bad))[0]))
 
@@ -55,6 +55,29 @@ def _check_finite(name: str, graph: ModelGraph) -> None:
             )
 
 
+def _check_casts(name: str, graph: ModelGraph) -> None:
+    """PyMC casts a discrete outcome, or a number of trials, to integers without a word."""
+    if name not in graph.observed:
+        return
+    for variable in (graph.observed[name], *graph.distributions[name].parameters):
+        while operation(variable) == "DimShuffle":
+            variable = variable.owner.inputs[0]
+        source = variable
+        while operation(source) in ("Cast", "DimShuffle"):
+            source = source.owner.inputs[0]
+        if source is variable or "int" not in variable.dtype or graph.graphs.roots(source):
+            continue
+        before, after = (np.ravel(constant(x)) for x in (source, variable))
+        if (changed := np.flatnonzero(before != after)).size:
+            first = changed[0]
+            row = first // (before.size // (np.shape(constant(source)) or (1,))[0])
+            raise InvalidDataError(
+                f"'{name}' needs integers, and PyMC's cast turns the {before[first]} in row {row} "
+                f"into {after[first]}. Round such data, or use a continuous distribution; PyMC "
+                "keeps counts past 2**31 only if they are given as floats."
+            )
+
+
 def _always_bad(term: Variable, graph: ModelGraph) -> np.ndarray:
     rng = np.random.default_rng(0)
     bad = np.array(True)
@@ -78,5 +101,6 @@ def _impossible(name: str, graph: ModelGraph, index: np.ndarray) -> str:
         outcome = f", where it is observed as {values[tuple(inside)]}"
     return (
         f"'{name}' has zero probability in row {index[0]}{outcome}. Check that the outcome is one "
-        "that its distribution can take, and that the row's other data are valid."
+        "that its distribution can take, and that the row's other data are valid. If the "
+        "support depends on a variable, give that an initval at which the row is possible."
     )

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse as sp
 
+from pymc_biwls.families.base import Family
+
 ONE = 0
 """The number of the quantity 1."""
 
@@ -62,13 +64,16 @@ class Form:
         """The elements at the flat positions `index`, in its shape."""
         flat = np.ravel(index)
         if len(flat) == self.size and np.array_equal(flat, np.arange(self.size)):
-            return replace(self, shape=np.shape(index))
+            return self.reshaped(np.shape(index))
         terms = tuple(Term(_rows(matrix, flat), atoms) for matrix, atoms in self.terms)
         return Form(np.shape(index), terms, self.offset[flat] if self.offset.ndim else self.offset)
 
+    def reshaped(self, shape: tuple[int, ...]) -> "Form":
+        return replace(self, shape=shape)
+
     def broadcast(self, shape: tuple[int, ...]) -> "Form":
         if np.prod(shape) == self.size:
-            return replace(self, shape=shape)
+            return self.reshaped(shape)
         return self.take(np.broadcast_to(self.positions(), shape))
 
     def scaled(self, weight: np.ndarray | float) -> "Form":
@@ -79,7 +84,7 @@ class Form:
             weight = weight.reshape(())
             if weight == 1:
                 return form
-            terms = [Term(matrix * float(weight), atoms) for matrix, atoms in form.terms]
+            terms = [Term(matrix * np.float64(weight), atoms) for matrix, atoms in form.terms]
         else:
             weight = np.broadcast_to(weight, form.shape).ravel()
             terms = [Term(_scale_rows(matrix, weight), atoms) for matrix, atoms in form.terms]
@@ -111,6 +116,14 @@ class Form:
     def as_term(self) -> Term:
         """All terms as one sparse term, with each atom once and no stored zeros."""
         return merged(self.terms, self.size)
+
+
+class Reading(NamedTuple):
+    """A likelihood, with one element for each row in every predictor and outcome."""
+
+    family: Family
+    predictors: list[Form]
+    outcomes: Sequence[np.ndarray]
 
 
 def merged(terms: Sequence[Term], rows: int) -> Term:

@@ -1,21 +1,22 @@
 """Tidying and inspecting the graphs of a model."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pymc import Model
 from pytensor.compile import SharedVariable
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import ancestors, toposort
+from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.exceptions import ShapeError
 
-from pymc_biwls.native.interpreter import Program, evaluate, operation
+from pymc_biwls.evaluation import copied, evaluate, operation, pending_nodes
 
-_WRAPPERS = {"ViewOp", "Identity", "DeepCopyOp", "SpecifyShape", "Unbroadcast"}
+_WRAPPERS = {"ViewOp", "Identity", "DeepCopyOp", "SpecifyShape", "SpecifyAssumptions"}
 _COMPOUNDS = {"Einsum", "Pad", "AllocDiag", "KroneckerProduct", "JoinDims", "SplitDims"}
 _KEEP_THE_SIGN = {"Sqrt", "Pow", "Sign", "Reciprocal", "Cast", "DimShuffle", "Alloc", "Reshape"}
 _KEEP_THE_SIGN |= {"Subtensor", "AdvancedSubtensor"}
+_SHAPED_BY_FLOATS = {"ARange", "Nonzero", "Unique"}
 
 
 class Graphs:
@@ -28,16 +29,54 @@ class Graphs:
         self.point = dict(point)
         self._shapes: dict[Variable, tuple[int, ...]] = {}
         self._roots: dict[Variable, frozenset] = {}
-        self._nodes: dict[tuple, Apply] = {}
+        self._shape_setters: dict[Variable, frozenset] = {}
+        self._copies: dict[tuple, Sequence[Variable]] = {}
         self._constants: dict[tuple, list[Constant]] = {}
 
+    def __reduce__(self) -> tuple:
+        return type(self), (self.point,)
+
     def shape(self, variable: Variable) -> tuple[int, ...]:
+        """At `point`, which is everywhere unless the variable has `shape_setters`."""
         if None not in variable.type.shape:
             return variable.type.shape
         if variable not in self._shapes:
-            roots = list(self.roots(variable))
-            Program(roots, [variable])(*(self.point[root] for root in roots), shapes=self._shapes)
+            unknown = [
+                x
+                for x in ancestors([variable])
+                if x is variable or (isinstance(x.type, pt.TensorType) and None in x.type.shape)
+                if x not in self._shapes
+            ]
+            point = {root: self.point[root] for root in self.roots(variable)}
+            shapes = evaluate([pt.shape(x) for x in unknown], point)
+            self._shapes.update(zip(unknown, (tuple(x.tolist()) for x in shapes), strict=True))
         return self._shapes[variable]
+
+    def shape_setters(self, variable: Variable) -> frozenset:
+        """The free variables on whose values the shape of `variable` depends, as in `x[:k]`."""
+        for node in pending_nodes([variable], self._shape_setters):
+            setters = frozenset().union(*(self._shape_setters.get(x, ()) for x in node.inputs))
+            self._shape_setters.update(dict.fromkeys(node.outputs, frozenset()))
+            if unsettled := [x for x in node.outputs if None in getattr(x.type, "shape", ())]:
+                setters |= self._own_shape_setters(node)
+                self._shape_setters.update(dict.fromkeys(unsettled, setters))
+        return self._shape_setters.get(variable, frozenset())
+
+    def _own_shape_setters(self, node: Apply) -> frozenset:
+        takes_floats = operation(node.outputs[0]) in _SHAPED_BY_FLOATS
+        suspects = [
+            x for x in node.inputs if takes_floats or "float" not in getattr(x.type, "dtype", "")
+        ]
+        roots = frozenset().union(*map(self.roots, suspects))
+        if not roots or isinstance(node.op, Elemwise):
+            return frozenset()
+        unknown = [[pt.lscalar() for _ in getattr(x.type, "shape", ())] for x in node.inputs]
+        try:
+            shapes = node.op.infer_shape(node, [tuple(shape) for shape in unknown])
+        except (AttributeError, NotImplementedError, ShapeError):
+            return roots
+        lengths = [pt.as_tensor(length) for shape in shapes for length in shape or ()]
+        return frozenset().union(*map(self.roots, self.tidy(lengths, {})))
 
     def size(self, variable: Variable) -> int:
         return int(np.prod(self.shape(variable)))
@@ -64,34 +103,52 @@ class Graphs:
             replaced.update(zip(node.outputs, self._copy(node, inputs), strict=True))
         return [replaced.get(output, output) for output in outputs]
 
+    def written_out(self, variable: Variable) -> Variable:
+        """The inner graph of the operation that makes `variable`, on that operation's inputs."""
+        node = variable.owner
+        inner = dict(zip(node.op.inner_inputs, node.inputs, strict=True))
+        return self.tidy(node.op.inner_outputs, inner)[variable.index]
+
+    def _has_fixed_shape(self, variable: Variable) -> bool:
+        return bool(self.roots(variable)) and not self.shape_setters(variable)
+
     def _copy(self, node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
+        key = (node.op, *inputs)
+        if key not in self._copies:
+            self._copies[key] = self._simplified(node, inputs)
+        return self._copies[key]
+
+    def _simplified(self, node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
         name = operation(node.outputs[0])
         if name in _WRAPPERS:
             return inputs[:1]
-        if name in ("Shape", "Shape_i") and self.roots(inputs[0]):
+        if name in ("Shape", "Shape_i") and self._has_fixed_shape(inputs[0]):
             shape = np.array(self.shape(inputs[0]), dtype="int64")
             return [self._unique(pt.constant(shape if name == "Shape" else shape[node.op.i]))]
-        if name == "Second" and self.roots(inputs[0]):
+        if (
+            name == "Second"
+            and self._has_fixed_shape(inputs[0])
+            and not self.shape_setters(inputs[1])
+        ):
             return [pt.alloc(inputs[1], *np.broadcast_shapes(*map(self.shape, inputs)))]
         if name in _COMPOUNDS and hasattr(node.op, "inner_outputs"):
             inner = dict(zip(node.op.inner_inputs, inputs, strict=True))
             return self.tidy(node.op.inner_outputs, inner)
         if name == "Sum" and (product := self._as_matrix_product(node, inputs[0])) is not None:
             return [product]
-        key = (node.op, *inputs)
-        if key not in self._nodes:
-            self._nodes[key] = Apply(node.op, inputs, [output.type() for output in node.outputs])
-        return self._nodes[key].outputs
+        return copied(node, inputs)
 
     def _as_matrix_product(self, total: Apply, summand: Variable) -> Variable | None:
         """`(X * b).sum(axis)` as `X @ b`, which needs no array the size of X."""
         if operation(summand) != "Mul" or summand.ndim != 2 or total.op.axis not in ((0,), (1,)):
             return None
+        if not summand.dtype == total.out.dtype == "float64":  # a sum widens types; a dot does not
+            return None
         data, *others = sorted(summand.owner.inputs, key=lambda x: bool(self.roots(x)))
         (axis,) = total.op.axis
         if len(others) != 1 or self.roots(data) or any(data.type.broadcastable):
             return None
-        if others[0].type.broadcastable != (axis == 1, axis == 0):
+        if others[0].type.broadcastable != (axis == 1, axis == 0) or not self.roots(others[0]):
             return None
         return pt.dot(data if axis == 1 else data.T, others[0].dimshuffle(axis))
 
@@ -106,27 +163,6 @@ class Graphs:
                 return other
         known.append(variable)
         return variable
-
-
-def pending_nodes(outputs: Sequence[Variable], done: Mapping[Variable, Any]) -> list[Apply]:
-    """The nodes between `done` and `outputs`, inputs first, in time free of the size of `done`."""
-    order: list[Apply] = []
-    seen: set[Apply] = set()
-    stack = [(x.owner, False) for x in reversed(outputs) if x.owner and x not in done]
-    while stack:
-        node, is_ready = stack.pop()
-        if is_ready:
-            order.append(node)
-        elif node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            stack += [(x.owner, False) for x in reversed(node.inputs) if x.owner and x not in done]
-    return order
-
-
-def constant(variable: Variable) -> Any:
-    """The value of a graph that depends on no free variable."""
-    return evaluate([variable])[0]
 
 
 def is_positive(variable: Variable) -> bool:
@@ -160,13 +196,3 @@ def first_operation(
         if (name := operation(node.outputs[0])) in names and among(node.outputs[0]):
             return name
     return None
-
-
-def shared_in(model: Model) -> list[Variable]:
-    """The shared variables, such as `pm.Data` and dimension lengths, that a model's terms use."""
-    observed = [model.rvs_to_values[rv] for rv in model.observed_RVs]
-    return [
-        x
-        for x in ancestors([*model.basic_RVs, *model.potentials, *observed])
-        if isinstance(x, SharedVariable) and hasattr(x.type, "dtype")
-    ]

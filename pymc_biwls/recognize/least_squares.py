@@ -10,6 +10,7 @@ from pymc_biwls.recognize.columns import LabelledColumns
 
 _CHUNK = 4096
 _MOST_SPARSE_COLUMNS = 100  # more are group effects, whose sparsity is worth more
+_CLOSE_FIT = 1e-8  # residuals this small beside the outcomes would drown in the rounding of R
 
 
 def compressed(
@@ -26,15 +27,21 @@ def compressed(
     if not (is_worthwhile and all(part.columns.is_constant() for part in others)):
         return parts, outcomes
 
-    factor, size = np.zeros((0, width)), max(_CHUNK, 4 * width)
-    for first in range(0, rows, size):
-        chunk = slice(first, first + size)
-        columns = [
-            *(column[chunk] for column in dense),
-            sparse[chunk].toarray(),
-            outcomes[0][chunk],
-        ]
-        factor = np.linalg.qr(np.vstack([factor, np.column_stack(columns)]), mode="r")
+    def factored(guess: np.ndarray) -> np.ndarray:
+        """R, from the residuals of a `guess` at β."""
+        factor, size = np.zeros((0, width)), max(_CHUNK, 4 * width)
+        for first in range(0, rows, size):
+            chunk = slice(first, first + size)
+            parts = [*(x[chunk] for x in dense), sparse[chunk].toarray(), outcomes[0][chunk]]
+            columns = np.column_stack(parts).astype(float, copy=False)
+            columns[:, -1] -= columns[:, :-1] @ guess
+            factor = np.linalg.qr(np.vstack([factor, columns]), mode="r")
+        factor[:, -1] += factor[:, :-1] @ guess
+        return factor
+
+    factor = factored(np.zeros(width - 1))
+    if abs(factor[-1, -1]) < _CLOSE_FIT * np.linalg.norm(factor[:, -1]):
+        factor = factored(np.linalg.lstsq(factor[:, :-1], factor[:, -1])[0])
     *columns, outcome = factor.T * np.sqrt(width / rows)  # each row will count rows / width times
 
     def part(dense: list[np.ndarray], atoms: np.ndarray) -> LabelledColumns:

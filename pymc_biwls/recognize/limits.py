@@ -6,9 +6,9 @@ import numpy as np
 import psutil
 from pytensor.graph.traversal import toposort
 
-from pymc_biwls.errors import UnsupportedModelError
-from pymc_biwls.native.interpreter import operation
-from pymc_biwls.recognize.graphs import constant, data_in
+from pymc_biwls.errors import USE_NUTS, UnsupportedModelError
+from pymc_biwls.evaluation import constant, operation
+from pymc_biwls.recognize.graphs import data_in
 from pymc_biwls.recognize.model_graph import ModelGraph
 from pymc_biwls.structure import MAX_DENSE_COEFFICIENTS
 
@@ -52,7 +52,7 @@ def check_head(likelihoods: Sequence[str], head: int, products: int, coordinates
     if products > 4 * coordinates + 1000:
         raise UnsupportedModelError(
             f"'{name}' is not a regression: its coefficients are multiplied together by Mul, in "
-            f"{products:,} pairs. Sample it with NUTS, or pass vars= to take one side."
+            f"{products:,} pairs. {USE_NUTS}"
         )
     if head > MAX_DENSE_COEFFICIENTS:
         raise UnsupportedModelError(_TOO_WIDE.format(name=name, count=head))

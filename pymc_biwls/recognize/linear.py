@@ -13,16 +13,14 @@ import scipy.sparse as sp
 from pytensor.graph.basic import Apply, Variable
 from pytensor.tensor.elemwise import Elemwise
 
-from pymc_biwls.native.interpreter import operation, perform
+from pymc_biwls.evaluation import constant, operation, pending_nodes, perform
 from pymc_biwls.recognize.coordinates import Coordinates
 from pymc_biwls.recognize.forms import ONE, Form, Term, atoms_of, concatenated, total
-from pymc_biwls.recognize.graphs import Graphs, constant, data_in, pending_nodes
+from pymc_biwls.recognize.graphs import Graphs, data_in
 from pymc_biwls.recognize.quantities import Quantities
 
-GATHERS = {"DimShuffle", "Subtensor", "AdvancedSubtensor", "AdvancedSubtensor1", "Reshape"}
-GATHERS |= {"Alloc", "ExtractDiag", "Repeat", "JoinDims", "SplitDims"}
-"""Operations that only rearrange their first input."""
-
+_GATHERS = {"DimShuffle", "Subtensor", "AdvancedSubtensor", "AdvancedSubtensor1", "Reshape"}
+_GATHERS |= {"Alloc", "ExtractDiag", "Repeat", "JoinDims", "SplitDims"}
 _UPDATES = {"IncSubtensor", "AdvancedIncSubtensor", "AdvancedIncSubtensor1"}
 _DOTS = {"Dot", "StructuredDot", "TrueDot"}
 
@@ -35,12 +33,18 @@ class ProductOfCoefficients(NotLinear):
     """Two signed coefficients are multiplied, which makes the posterior multimodal."""
 
 
+def is_gather(node: Apply, graphs: Graphs) -> bool:
+    """Whether `node` only rearranges its first input, and always in the same way."""
+    is_fixed = not any(map(graphs.roots, node.inputs[1:]))
+    return operation(node.outputs[0]) in _GATHERS and is_fixed and not hasattr(node.op, "core_op")
+
+
 def rearranged(node: Apply, array: np.ndarray) -> np.ndarray:
     """A gathering node's output when its first input is `array`, whatever the dtype."""
     arguments = [array, *map(constant, node.inputs[1:])]
     if operation(node.outputs[0]) == "Alloc":
         return np.broadcast_to(array, tuple(map(int, arguments[1:])))
-    return np.asarray(perform(node, arguments)[0]).astype(array.dtype, copy=False)
+    return np.asarray(perform(node, arguments)).astype(array.dtype, copy=False)
 
 
 class LinearReader:
@@ -63,11 +67,14 @@ class LinearReader:
             if name not in coordinates.terms or name in coordinates.standardised:
                 self._signed[variable] = frozenset([variable])
 
+    def is_sampled(self, variable: Variable) -> bool:
+        return not self.sampled.isdisjoint(self.graphs.roots(variable))
+
     def form(self, variable: Variable) -> Form:
         """The form of `variable`; raises `NotLinear` if it has none."""
         if not self.graphs.roots(variable):
             return Form.fixed(constant(variable))
-        if self.sampled.isdisjoint(self.graphs.roots(variable)):
+        if not self.is_sampled(variable):
             return self._quantities.leaf(variable, self.graphs.shape(variable))
         for node in pending_nodes([variable], self._forms):
             for output in node.outputs:
@@ -92,7 +99,7 @@ class LinearReader:
 
     def _attempt(self, variable: Variable) -> Form | NotLinear | None:
         """None stands for a leaf, which is made only if something linear goes on to use it."""
-        if self.sampled.isdisjoint(self.graphs.roots(variable)):
+        if not self.is_sampled(variable):
             return None
         node, name = variable.owner, operation(variable)
         rule = self._rule(node, name) if isinstance(variable.type, pt.TensorType) else None
@@ -113,7 +120,7 @@ class LinearReader:
         if not node.outputs[0].dtype.startswith("float"):
             return None
         is_batched = hasattr(node.op, "core_op")
-        if name in GATHERS and not any(varies[1:]) and not is_batched:
+        if is_gather(node, self.graphs):
             return self._gather
         if name in _UPDATES and not any(varies[2:]) and not is_batched:
             return self._update
@@ -251,8 +258,7 @@ class LinearReader:
         varies = [bool(self.graphs.roots(x)) for x in node.inputs]
         if all(varies) or max(left.ndim, right.ndim) > 2:
             a, b = self.form(left), self.form(right)
-            a = replace(a, shape=(*a.shape, 1))
-            b = replace(b, shape=(*b.shape[:-2], 1, *b.shape[-2:]))
+            a, b = a.reshaped((*a.shape, 1)), b.reshaped((*b.shape[:-2], 1, *b.shape[-2:]))
             if all(varies):
                 product = self._product(node.out, [left, right], [a, b])
             else:

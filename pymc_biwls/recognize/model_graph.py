@@ -1,10 +1,11 @@
 """A PyMC model's terms and distributions, as plain tensor graphs over its value variables."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 import pytensor.tensor as pt
-from pymc import Model, logp
+from pymc import Model
 from pymc.initial_point import make_initial_point_expression
 from pymc.pytensorf import resolve_shapes
 from pytensor.graph.basic import Variable
@@ -14,8 +15,8 @@ from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.op import RandomVariable, RNGConsumerOp
 
 from pymc_biwls.errors import UnsupportedModelError
-from pymc_biwls.native.interpreter import evaluate, operation
-from pymc_biwls.recognize.graphs import Graphs, constant
+from pymc_biwls.evaluation import constant, evaluate, operation, stabilised
+from pymc_biwls.recognize.graphs import Graphs
 
 
 class Distribution(NamedTuple):
@@ -30,15 +31,17 @@ class ModelGraph:
     ----------
     values
         A tensor input for each free variable's value variable, in the model's order.
-    terms
+    untouched
         PyMC's own log density of each variable, element by element, and each Potential.
+    terms
+        The same, tidied.
     observed
         The observed values.
     """
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, start: Mapping[str, np.ndarray] | None = None) -> None:
         self.model = model
-        self.initial_point = start = _initial_point(model)
+        self.initial_point = start = dict(start or _initial_point(model))
         self.value_variables = {rv.name: model.rvs_to_values[rv] for rv in model.free_RVs}
         self.values = {
             name: pt.TensorType(value.dtype, start[value.name].shape)(value.name)
@@ -50,7 +53,9 @@ class ModelGraph:
         distributions = {rv.name: _distribution(rv) for rv in model.basic_RVs}
         parameters = [x for found in distributions.values() for x in found.parameters]
         observed = [model.rvs_to_values[rv] for rv in model.observed_RVs]
-        graphs = [*model.logp(sum=False), *observed, *model.replace_rvs_by_values(parameters)]
+        logps = model.logp(sum=False)
+        self.untouched = {source.name: term for source, term in zip(sources, logps, strict=True)}
+        graphs = [*logps, *observed, *model.replace_rvs_by_values(parameters)]
         tidied = iter(self.tidy(graphs))
         self.terms = {source.name: next(tidied) for source in sources}
         self.observed = {rv.name: next(tidied) for rv in model.observed_RVs}
@@ -59,27 +64,20 @@ class ModelGraph:
             for name, found in distributions.items()
         }
 
-    def row_term(self, name: str) -> Variable:
-        """`terms[name]` in element-wise operations, where PyMC stacks zero inflation's parts."""
-        kind, parameters = self.distributions.get(name, ("", []))
-        if not kind.startswith("zero_inflated"):
-            return self.terms[name]
-        rv = self.model[name]
-        counts = logp(rv.owner.inputs[-1], self.model.rvs_to_values[rv])
-        (counted,) = self.tidy(self.model.replace_rvs_by_values([counts]))
-        psi, is_zero = parameters[0], pt.eq(self.observed[name], 0)
-        term = pt.switch(is_zero, pt.log1p(psi * pt.expm1(counted)), pt.log(psi) + counted)
-        return self.graphs.tidy([term], {})[0]
-
     def tidy(self, outputs: list[Variable]) -> list[Variable]:
         """Graphs over the model's value variables, as plain tensor graphs over `values`."""
-        replaced = {value: self.values[name] for name, value in self.value_variables.items()}
+        inputs, outputs = self.as_tensors(outputs)
+        return self.graphs.tidy(outputs, dict(zip(inputs, self.values.values(), strict=True)))
+
+    def as_tensors(self, outputs: list[Variable]) -> tuple[list[Variable], list[Variable]]:
+        """Inputs and outputs for graphs over the model's value variables, with nothing tidied."""
         reached = list(ancestors(outputs))
         if any(map(_is_random, reached)):
             outputs = _without_random_shapes(outputs)
-        if any(map(_has_dims, reached)):
-            outputs, replaced = _without_dims(outputs, replaced), {}
-        return self.graphs.tidy(outputs, replaced)
+        if not any(map(_has_dims, [*reached, *self.value_variables.values()])):
+            return list(self.value_variables.values()), outputs
+        replaced = {value: self.values[name] for name, value in self.value_variables.items()}
+        return list(self.values.values()), _without_dims(outputs, replaced)
 
     def transform(self, name: str) -> str:
         """The name of a free variable's transform, or nothing."""
@@ -94,6 +92,8 @@ def _initial_point(model: Model) -> dict[str, np.ndarray]:
         initval_strategies=model.rvs_to_initial_values,
         return_transformed=True,
     )
+    if any(map(_is_random, ancestors(graphs))):  # often for its shape alone
+        graphs = stabilised(graphs, "ShapeOpt", "specialize")
     if any(_has_dims(x) or _is_random(x) for x in ancestors(graphs)):
         return model.initial_point(random_seed=0)
     values = zip(model.value_vars, evaluate(graphs), strict=True)

@@ -1,129 +1,200 @@
-"""The element-wise part of a graph, as a scalar graph over forms and columns of data."""
+"""Some elements of a graph, as one scalar graph over forms and columns of data."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import reduce
 
 import numpy as np
 import pytensor.tensor as pt
+from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.traversal import ancestors
 from pytensor.raise_op import CheckAndRaise
-from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.elemwise import CAReduce, Elemwise
 
-from pymc_biwls.native.interpreter import operation
+from pymc_biwls.evaluation import constant, operation
 from pymc_biwls.recognize.forms import Form
-from pymc_biwls.recognize.graphs import constant
-from pymc_biwls.recognize.linear import GATHERS, LinearReader, NotLinear, rearranged
+from pymc_biwls.recognize.linear import LinearReader, NotLinear, is_gather, rearranged
 
-Path = tuple[Apply, ...]
-"""The gathering nodes between a variable and the output, innermost first."""
+_LONGEST_UNROLLED = 24  # classes or components: a longer sum is over rows, or compiles for minutes
+_SLOW = {"GammaInc", "GammaIncC", "BetaInc", "Hyp2F1", "Ive", "Kve", "Jv", "Owens_t"}
+
+
+class RowsDiffer(NotLinear):
+    """The rows need different scalar graphs: one for each value of `cases`."""
+
+    def __init__(self, name: str, cases: np.ndarray) -> None:
+        super().__init__(name)
+        self.cases = cases
 
 
 class Pointwise:
-    """`output`, for one element, in terms of the scalar inputs that key `forms` and `data`.
+    """Walks down through element-wise operations, indexing and short sums, until `is_input` holds.
 
-    The walk goes down from `variable` through element-wise operations and indexing, until
-    `is_input` holds. All forms and data broadcast against `variable`.
+    An *index* gives, for each row, the flat position of the row's element in some variable.
+
+    Attributes
+    ----------
+    sources
+        For each scalar input that stands for a form, the variable and the index.
+    data
+        For each other scalar input, its value in each row.
     """
 
-    def __init__(
-        self, reader: LinearReader, variable: Variable, is_input: Callable[[Variable], bool]
-    ) -> None:
-        self._reader, self._is_input = reader, is_input
-        self._scalars: dict[tuple[Variable, Path], Variable] = {}
-        self.forms: dict[Variable, Form] = {}
+    def __init__(self, reader: LinearReader, is_input: Callable[[Variable], bool]) -> None:
+        self._reader, self._graphs, self._is_input = reader, reader.graphs, is_input
+        self._scalars: dict[tuple[Variable, int], Variable] = {}
+        self._indices: dict[bytes, list[np.ndarray]] = {}
+        self.sources: dict[Variable, tuple[Variable, np.ndarray]] = {}
         self.data: dict[Variable, np.ndarray] = {}
-        self.output = self._scalar(variable, ())
 
-    def _scalar(self, variable: Variable, path: Path) -> Variable:
-        if all(variable.type.broadcastable):
-            path = ()
-        if (variable, path) not in self._scalars:
-            self._scalars[variable, path] = self._translate(variable, path)
-        return self._scalars[variable, path]
+    def form(self, scalar: Variable) -> Form:
+        variable, index = self.sources[scalar]
+        return self._reader.form(variable).take(index)
 
-    def _translate(self, variable: Variable, path: Path) -> Variable:
-        graphs, node = self._reader.graphs, variable.owner
-        if not graphs.roots(variable):
-            return self._datum(np.asarray(constant(variable)), path)
-        if node is None or self._is_input(variable):
-            return self._input(variable, path)
-        if operation(variable) in GATHERS and not any(map(graphs.roots, node.inputs[1:])):
-            if (element := self._element(node)) is not None:
-                return self._scalar(element, path)
-            return self._scalar(node.inputs[0], (node, *path))
-        if isinstance(node.op, CheckAndRaise):
-            holds = [self._scalar(x, path) for x in self._conditions(node.inputs[1:])]
-            value = self._scalar(node.inputs[0], path)
-            return pt.switch(reduce(pt.and_, holds), value, -np.inf) if holds else value
-        if not isinstance(node.op, Elemwise) or len(node.outputs) > 1:
-            return self._input(variable, path)
-        if operation(variable) == "Switch":
-            if operation(node.inputs[0]) == "EQ" and _is_rounding_guard(node):
-                return self._scalar(node.inputs[2], path)
-            if isinstance(condition := self._scalar(node.inputs[0], path), Constant):
-                return self._scalar(node.inputs[1 if condition.data else 2], path)
-        if operation(variable) == "Cast" and variable.dtype.startswith("float"):
-            return self._scalar(node.inputs[0], path).astype("float64")
-        return Elemwise(node.op.scalar_op)(*(self._scalar(x, path) for x in node.inputs))
+    def scalar(self, variable: Variable, index: np.ndarray) -> Variable:
+        """The graph of the elements of `variable` at `index`."""
+        index = self._unique(index)
+        if (variable, id(index)) not in self._scalars:
+            self._scalars[variable, id(index)] = self._translate(variable, index)
+        return self._scalars[variable, id(index)]
 
-    def _element(self, gather: Apply) -> Variable | None:
-        """The one operand of a stack that `gather` picks out again, if that is what it does."""
-        source = gather.inputs[0]
-        if operation(source) not in ("MakeVector", "Join") or gather.out.ndim >= source.ndim:
-            return None
-        graphs, parts = self._reader.graphs, source.owner.inputs
-        shape = graphs.shape(source)
-        if len(parts) != shape[-1] or getattr(source.owner.op, "axis", 0) != source.ndim - 1:
-            return None
-        positions = np.arange(graphs.size(source)).reshape(shape)
-        picked = rearranged(gather, positions)
-        for number, part in enumerate(parts):
-            if np.array_equal(picked, positions[..., number]):
-                return part[..., 0] if part.ndim else part
-        return None
-
-    def _conditions(self, checks: list[Variable]) -> list[Variable]:
-        """The element-wise conditions whose conjunction `checks` is."""
-        found = []
-        for check in checks:
-            if operation(check) in ("ScalarFromTensor", "All", "MakeVector"):
-                found += self._conditions(check.owner.inputs)
-            elif self._reader.graphs.roots(check):
-                found.append(check)
-        return found
-
-    def _index(self, shape: tuple[int, ...], path: Path) -> np.ndarray:
-        index = np.arange(int(np.prod(shape))).reshape(shape)
-        for node in path:
-            source = self._reader.graphs.shape(node.inputs[0])
-            if index.ndim > len(source):
-                raise NotLinear("a parameter check that is not row by row")
-            index = rearranged(node, np.broadcast_to(index, source))
+    def _unique(self, index: np.ndarray) -> np.ndarray:
+        known = self._indices.setdefault(index[:: len(index) // 16 + 1].tobytes(), [])
+        for other in known:
+            if other is index or np.array_equal(other, index):
+                return other
+        known.append(index)
         return index
 
-    def _input(self, variable: Variable, path: Path) -> Variable:
+    def _translate(self, variable: Variable, index: np.ndarray) -> Variable:
+        node, name = variable.owner, operation(variable)
+        if not self._graphs.roots(variable):
+            return self._datum(np.asarray(constant(variable)), index)
+        if node is None or not self._reader.is_sampled(variable) or self._is_input(variable):
+            return self._input(variable, index)
+        if is_gather(node, self._graphs):
+            source = self._positions(node.inputs[0])
+            return self.scalar(node.inputs[0], rearranged(node, source).ravel()[index])
+        if isinstance(node.op, CheckAndRaise):
+            holds = list(self._conditions(node.inputs[1:], variable, index))
+            value = self.scalar(node.inputs[0], index)
+            return pt.switch(reduce(pt.and_, holds), value, -np.inf) if holds else value
+        if isinstance(node.op, Elemwise) and len(node.outputs) == 1:
+            return self._elementwise(node, index)
+        if name in ("Join", "MakeVector"):
+            return self._joined(node, index)
+        if variable.dtype.startswith("float") and self._reader.has_form(variable):
+            return self._input(variable, index)
+        if isinstance(node.op, OpFromGraph):
+            return self.scalar(self._graphs.written_out(variable), index)
+        if isinstance(node.op, CAReduce):
+            return self._reduced(node, index)
+        return self._input(variable, index)
+
+    def _positions(self, variable: Variable) -> np.ndarray:
+        return np.arange(self._graphs.size(variable)).reshape(self._graphs.shape(variable))
+
+    def _operand_index(self, operand: Variable, result: Variable, index: np.ndarray) -> np.ndarray:
+        shape = self._graphs.shape(result)
+        if self._graphs.shape(operand) == shape:
+            return index
+        if self._graphs.size(operand) == 1:
+            return np.broadcast_to(0, len(index))
+        return np.broadcast_to(self._positions(operand), shape).ravel()[index]
+
+    def _elementwise(self, node: Apply, index: np.ndarray) -> Variable:
+        def operand(position: int) -> Variable:
+            variable = node.inputs[position]
+            return self.scalar(variable, self._operand_index(variable, node.out, index))
+
+        name = operation(node.out)
+        if name == "Cast" and node.out.dtype.startswith("float"):
+            return operand(0).astype("float64")
+        if name == "Switch" and isinstance(operand(0), Constant):
+            return operand(1 if operand(0).data else 2)
+        operands = list(map(operand, range(len(node.inputs))))
+        if (result := _closed_form(name, operands)) is None:
+            result = Elemwise(node.op.scalar_op)(*operands)
+        if name == "Switch" and not self._graphs.roots(condition := node.inputs[0]):
+            # Every row computes both branches, which is too much where one calls a slow function.
+            chosen = np.ravel(constant(condition))[self._operand_index(condition, node.out, index)]
+            is_slow = not _SLOW.isdisjoint(map(operation, ancestors([result])))
+            if is_slow and chosen.any() and not chosen.all():
+                raise RowsDiffer(name, chosen != 0)
+        return result
+
+    def _joined(self, node: Apply, index: np.ndarray) -> Variable:
+        starts = np.cumsum([0, *map(self._graphs.size, node.inputs)])
+        parts = [self._positions(x) + start for x, start in zip(node.inputs, starts, strict=False)]
+        source = np.concatenate(parts, node.op.axis) if parts[0].ndim else np.array(parts)
+        source = source.ravel()[index]
+        operand = np.searchsorted(starts, source, side="right") - 1
+        if np.all(operand == operand[0]):
+            return self.scalar(node.inputs[operand[0]], source - starts[operand[0]])
+        if self._reader.has_form(node.out):
+            return self._input(node.out, index)
+        raise RowsDiffer(operation(node.out), operand)
+
+    def _reduced(self, node: Apply, index: np.ndarray) -> Variable:
+        (operand,) = node.inputs
+        axes = list(range(operand.ndim) if node.op.axis is None else node.op.axis)
+        positions = np.moveaxis(self._positions(operand), axes, range(len(axes)))
+        positions = positions.reshape(-1, self._graphs.size(node.out))
+        if not 0 < len(positions) <= _LONGEST_UNROLLED or not node.out.ndim:
+            return self._input(node.out, index)
+        parts = [self.scalar(operand, part[index]) for part in positions]
+        if node.out.dtype != "bool":  # a sum counts truths, where `+` would join them by "or"
+            parts = [part.astype("float64") for part in parts]
+        return reduce(Elemwise(node.op.scalar_op), parts)
+
+    def _conditions(
+        self, checks: list[Variable], value: Variable, index: np.ndarray
+    ) -> Iterator[Variable]:
+        """The row's share of the conditions whose conjunction `checks` is."""
+        for check in checks:
+            if operation(check) in ("ScalarFromTensor", "All", "MakeVector"):
+                yield from self._conditions(check.owner.inputs, value, index)
+            elif self._graphs.roots(check):
+                for part in self._aligned(check, self._graphs.shape(value)):
+                    yield self.scalar(check, part.ravel()[index])
+
+    def _aligned(self, check: Variable, shape: tuple[int, ...]) -> list[np.ndarray]:
+        """The positions of a check in `shape`, or those for each class along its last axis."""
+        positions = self._positions(check)
+        options = [[positions]] if positions.ndim <= len(shape) else []
+        if positions.ndim and positions.shape[-1] <= _LONGEST_UNROLLED:
+            options.append(list(np.moveaxis(positions, -1, 0)))
+        for parts in options:
+            try:
+                return [np.broadcast_to(part, shape) for part in parts]
+            except ValueError:
+                continue
+        raise NotLinear("a parameter check that is not row by row")
+
+    def _input(self, variable: Variable, index: np.ndarray) -> Variable:
         if not variable.dtype.startswith("float"):
-            if not self._reader.sampled.isdisjoint(self._reader.graphs.roots(variable)):
+            if self._reader.is_sampled(variable):
                 raise NotLinear(operation(variable))
-            return self._input(variable.astype("float64"), path).astype(variable.dtype)
-        form, scalar = self._reader.form(variable), pt.dscalar()
-        self.forms[scalar] = form.take(self._index(form.shape, path)) if path else form
+            scalar = self._input(variable.astype("float64"), index)
+            return pt.neq(scalar, 0) if variable.dtype == "bool" else scalar
+        self._reader.form(variable)  # raises if there is none
+        self.sources[scalar := pt.dscalar()] = variable, index
         return scalar
 
-    def _datum(self, value: np.ndarray, path: Path) -> Variable:
+    def _datum(self, value: np.ndarray, index: np.ndarray) -> Variable:
         is_boolean = value.dtype == bool
-        if value.size == 1 or (is_boolean and value.size and value.min() == value.max()):
-            return pt.constant(value.flat[0], dtype="bool" if is_boolean else "float64")
-        scalar = pt.dscalar()
-        self.data[scalar] = value.ravel()[self._index(value.shape, path)] if path else value
+        column = value.ravel()[index if value.size > 1 else 0]
+        if np.all(column == column.flat[0]):
+            return pt.constant(column.flat[0], dtype="bool" if is_boolean else "float64")
+        self.data[scalar := pt.dscalar()] = column
         return pt.neq(scalar, 0) if is_boolean else scalar
 
 
-def _is_rounding_guard(switch: Apply) -> bool:
-    """Whether this is `switch(p == c, nearly c, p)`, as Bambi writes to keep p off 0 and 1."""
-    condition, substitute, value = switch.inputs
-    tested, bound = condition.owner.inputs
-    try:
-        return tested is value and bool(np.all(abs(constant(substitute) - constant(bound)) < 1e-6))
-    except KeyError:
-        return False
+def _closed_form(name: str, operands: list[Variable]) -> Variable | None:
+    """A count's CDF at zero, which hurdles need, without the slow function that gives it."""
+    is_one = [isinstance(x, Constant) and x.data == 1 for x in operands]
+    if name == "GammaIncC" and is_one[0]:
+        return pt.exp(-operands[1])
+    if name == "BetaInc" and is_one[1]:
+        return pt.exp(operands[0] * pt.log(operands[2]))
+    return None

@@ -1,6 +1,6 @@
 """Choose the variables to sample, read the likelihoods, and assemble the structure."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,26 +9,31 @@ from pymc import Model
 from pytensor.graph.basic import Variable
 
 from pymc_biwls.design import Design
-from pymc_biwls.errors import UnsupportedModelError
+from pymc_biwls.errors import USE_NUTS, UnsupportedModelError, quoted, refusing
+from pymc_biwls.evaluation import constant
 from pymc_biwls.native.graph_routine import Graph
 from pymc_biwls.native.internals import suits_gradient_sampler
 from pymc_biwls.recognize.columns import split_columns
 from pymc_biwls.recognize.coordinates import Coordinates
 from pymc_biwls.recognize.data_checks import check_data
 from pymc_biwls.recognize.effects import ValueLayout
-from pymc_biwls.recognize.forms import Term, merged
-from pymc_biwls.recognize.graphs import constant, data_in
+from pymc_biwls.recognize.forms import Reading, Term, merged
+from pymc_biwls.recognize.graphs import data_in
 from pymc_biwls.recognize.least_squares import compressed
-from pymc_biwls.recognize.likelihoods import Reading, read_likelihood, summands
+from pymc_biwls.recognize.likelihoods import ShapeVaries, read_likelihood, summands
 from pymc_biwls.recognize.limits import check_head, check_size
 from pymc_biwls.recognize.linear import NotLinear, ProductOfCoefficients
 from pymc_biwls.recognize.model_graph import ModelGraph
 from pymc_biwls.recognize.quantities import Quantities
+from pymc_biwls.recognize.ties import check_crossed_products, check_ties
 from pymc_biwls.structure import Likelihood, Piece, Structure
 
-_ADVICE = (
-    "Sample this model with pm.sample()'s default, or pass vars= to take only its linear part."
-)
+# In the coordinates that PyMC's default transforms give them
+_LOG_CONCAVE = {"normal", "multivariate_normal", "zero_sum_normal", "gaussian_random_walk", "flat"}
+_LOG_CONCAVE |= {"laplace", "logistic", "uniform", "beta", "dirichlet", "truncated_normal"}
+_LOG_CONCAVE |= {"halfnormal", "HalfCauchy", "HalfStudentT", "half_flat", "exponential", "gamma"}
+_LOG_CONCAVE |= {"invgamma", "lognormal", "WeibullBeta", "LKJCorr", "_LKJCholeskyCov"}
+_ONE_PEAK = _LOG_CONCAVE | {"t", "cauchy", "vonmises"}
 
 
 @dataclass(frozen=True)
@@ -43,10 +48,18 @@ class Recognition:
 
 
 def recognize(
-    model: Model, names: Collection[str] | None = None, with_effects: bool = True
+    model: Model,
+    names: Collection[str] | None = None,
+    with_effects: bool = True,
+    start: Mapping[str, np.ndarray] | None = None,
 ) -> Recognition:
     """Read `model`, for the named free variables or for all that can be sampled."""
-    graph = ModelGraph(model)
+    sources = [*model.observed_RVs, *model.potentials] or model.free_RVs
+    with refusing(f"read the model of {quoted(source.name for source in sources)}"):
+        return _recognize(ModelGraph(model, start), names, with_effects)
+
+
+def _recognize(graph: ModelGraph, names: Collection[str] | None, with_effects: bool) -> Recognition:
     left_out = _unsuitable(graph, names)
     check_size(graph, [name for name in graph.values if name not in left_out])
     check_data(graph)
@@ -57,7 +70,7 @@ def recognize(
         if not sampled:
             reasons = [*unread.values(), *(f"'{x}' {why}." for x, why in left_out.items())]
             reason = " ".join(reasons) or "No observed variable or Potential depends on a variable."
-            raise UnsupportedModelError(f"{reason} {_ADVICE}")
+            raise UnsupportedModelError(f"{reason} {USE_NUTS}")
         coordinates = Coordinates(graph, sampled)
         quantities = Quantities(len(coordinates.prior_mean))
         readings, failures = _read_all(graph, coordinates, quantities, candidates, unread)
@@ -72,6 +85,8 @@ def recognize(
                 f"'{name}' {left_out[name]}. {' '.join(unread.values())} Leave it out of vars."
             )
     structure = _assemble(graph, coordinates, quantities, readings, with_effects)
+    check_ties(graph, structure, candidates)
+    check_crossed_products(structure)
     return Recognition(graph, coordinates, structure, left_out, unread)
 
 
@@ -121,7 +136,7 @@ def _read_all(
     quantities: Quantities,
     candidates: Sequence[str],
     unread: Collection[str],
-) -> tuple[dict[str, Reading], dict[str, str]]:
+) -> tuple[dict[str, list[Reading]], dict[str, str]]:
     sampled = {graph.values[name] for name in coordinates.blocks}
     readings, failures = {}, {}
     for name in candidates:
@@ -129,6 +144,11 @@ def _read_all(
             continue
         try:
             readings[name] = read_likelihood(name, graph, coordinates, quantities)
+        except ShapeVaries as setter:
+            failures[name] = (
+                f"The shape of an array in '{name}' depends on the value of '{setter}'. Keep every "
+                "row and choose with a switch, as in pm.math.switch(np.arange(n) < k, left, right)."
+            )
         except NotLinear as failure:
             is_product = isinstance(failure, ProductOfCoefficients)
             how = "are multiplied together by" if is_product else "pass through"
@@ -142,11 +162,12 @@ def _assemble(
     graph: ModelGraph,
     coordinates: Coordinates,
     quantities: Quantities,
-    readings: dict[str, Reading],
+    readings: dict[str, list[Reading]],
     with_effects: bool,
 ) -> Structure:
     likelihoods, column_atoms, is_sparse = [], [], []
-    for name, (family, predictors, outcomes) in readings.items():
+    named = [(name, reading) for name, cases in readings.items() for reading in cases]
+    for name, (family, predictors, outcomes) in named:
         parts = [split_columns(form, quantities) for form in predictors]
         if family.is_least_squares:
             parts, outcomes = compressed(parts, outcomes)
@@ -193,6 +214,13 @@ def _assemble(
     others = [x for x in graph.terms if x not in readings and x not in blocks]
     terms = [*coordinates.terms.values(), *coordinates.constraints]
     terms += coordinates.rewrite([graph.terms[x] for x in others])
+    kinds = {name: graph.distributions[name].name for name in blocks}
+    other_terms = [piece(term.sum()) for term in terms if inputs(term, sampled_names)]
+    has_other_sources = any(graph.graphs.roots(graph.terms[x]) - given_names.keys() for x in others)
+
+    def mask(flags: Iterable[bool]) -> np.ndarray:
+        return np.repeat(list(flags), sizes)
+
     return Structure(
         blocks=blocks,
         likelihoods=likelihoods,
@@ -201,9 +229,15 @@ def _assemble(
         products=layout.products,
         prior_mean=coordinates.prior_mean,
         prior_precision=coordinates.prior_precision,
-        other_terms=[piece(term.sum()) for term in terms if inputs(term, sampled_names)],
+        other_terms=other_terms,
         head=head,
         effects=layout.effects,
         drivers=layout.drivers,
         is_linear=layout.is_linear and not any(x.family.key for x in likelihoods),
+        standardised=frozenset(coordinates.standardised),
+        is_improper=mask(kind in ("flat", "half_flat") for kind in kinds.values()),
+        is_flat=mask(kind == "flat" for kind in kinds.values()),
+        has_odd_prior=mask(kind not in _LOG_CONCAVE for kind in kinds.values()),
+        is_periodic=mask(graph.transform(name) == "circular" for name in blocks),
+        has_unknown_terms=has_other_sources or not _ONE_PEAK.issuperset(kinds.values()),
     )

@@ -1,0 +1,76 @@
+"""Read a log density that is computed row by row as generic families, which are always right."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+from pytensor.graph.replace import vectorize_graph
+from pytensor.graph.traversal import ancestors
+
+from pymc_biwls.evaluation import Evaluator, operation
+from pymc_biwls.families.generic import generic_family
+from pymc_biwls.recognize.forms import Reading
+from pymc_biwls.recognize.linear import LinearReader, NotLinear, is_gather
+from pymc_biwls.recognize.links import is_sum_of_terms
+from pymc_biwls.recognize.pointwise import Pointwise, RowsDiffer
+
+_MOST_CASES = 32  # each may compile for a few seconds
+
+
+def read_own_density(name: str, reader: LinearReader, term: Variable) -> list[Reading]:
+    """One reading for each set of rows that share a formula, as the censored ones do."""
+    pending, readings = [np.arange(reader.graphs.size(term))], []
+    while pending:
+        rows = pending.pop()
+        try:
+            readings.append(_read_rows(name, reader, term, rows))
+        except RowsDiffer as differ:
+            pending += [rows[differ.cases == case] for case in np.unique(differ.cases)]
+            if len(pending) + len(readings) > _MOST_CASES:
+                raise
+    if not any(reading.predictors for reading in readings):
+        raise NotLinear(operation(term))
+    return [reading for reading in readings if reading.predictors]
+
+
+def _is_predictor(reader: LinearReader, variable: Variable) -> bool:
+    """Go below shifts and scalings, so that each predictor is met once, in its plainest form."""
+    if is_gather(variable.owner, reader.graphs):
+        is_float = variable.dtype.startswith("float")
+        return is_float and reader.graphs.size(variable) > 1 and reader.is_linear(variable)
+    if operation(variable) == "Mul":
+        reader.has_form(variable)  # raises for a product of coefficients
+    return is_sum_of_terms(reader, variable)
+
+
+def _read_rows(name: str, reader: LinearReader, term: Variable, rows: np.ndarray) -> Reading:
+    row = Pointwise(reader, partial(_is_predictor, reader))
+    output = row.scalar(term, rows).astype("float64")
+    used = set(ancestors([output]))
+    predictors = [x for x in row.sources if x in used]
+    data = {x: column for x, column in row.data.items() if x in used}
+    sampled = [x for x in predictors if reader.is_sampled(row.sources[x][0])]
+    has_valleys = any(_valleys(output, predictors, sampled, data))
+    family = generic_family(name, output, predictors, list(data), has_valleys)
+    return Reading(family, [row.form(x) for x in predictors], list(data.values()))
+
+
+def _valleys(
+    log_density: Variable, predictors: list[Variable], sampled: list[Variable], data: dict
+) -> Iterator[bool]:
+    """For each sampled predictor, whether some row, among a sample, has several peaks in it."""
+    grid = np.linspace(-4, 4, 41)[:, None] + 0.013
+    columns = [column[:: len(column) // 100 + 1].astype(float) for column in data.values()]
+    tables = {x: pt.dmatrix() for x in (*predictors, *data)}
+    heights_at = Evaluator(list(tables.values()), [vectorize_graph(log_density, tables)])
+    for predictor in sampled:
+        values = [grid if x is predictor else 0.3 for x in predictors]
+        (heights,) = heights_at(*np.broadcast_arrays(*values, *columns))
+        # Far below its peak, a log density that is not stabilised is rounding error.
+        heights = np.where(
+            heights > np.nanmax(heights, axis=0, initial=-np.inf) - 20, heights, -np.inf
+        )
+        rim = np.minimum(np.maximum.accumulate(heights), np.maximum.accumulate(heights[::-1])[::-1])
+        yield bool((np.isfinite(heights) & (heights < rim - 1e-3)).any())

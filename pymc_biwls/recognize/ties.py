@@ -1,0 +1,72 @@
+"""Refuse structures that would be read rightly, but that no metric of this sampler can follow."""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from pymc_biwls.errors import USE_NUTS, UnsupportedModelError, quoted
+from pymc_biwls.evaluation import Evaluator
+from pymc_biwls.recognize.model_graph import ModelGraph
+from pymc_biwls.structure import Structure
+
+_FEWEST_TIED = 4  # fewer elements make too short a funnel to trap a chain
+_FEWEST_CROSSED = 8  # coefficients, each under several scales, from which the same holds
+
+
+def check_ties(graph: ModelGraph, structure: Structure, likelihoods: Collection[str]) -> None:
+    """Raise for a prior that ties a vector's elements together under a sampled scale."""
+    is_scaled = np.zeros(structure.size + 1, dtype=bool)
+    is_scaled[structure.effects.coordinate[structure.effects.scale != structure.size]] = True
+    is_scaled[np.minimum(structure.products[:, 1:], structure.size)] = True
+    sampled = {graph.values[name]: name for name in structure.blocks}
+    for term_name, term in graph.terms.items():
+        if term_name in likelihoods or term_name in structure.standardised:
+            continue
+        members = [name for value, name in sampled.items() if value in graph.graphs.roots(term)]
+        for name in [term_name] if term_name in graph.values else members:
+            block = structure.blocks.get(name)
+            if not block or np.prod(block.shape) < _FEWEST_TIED or graph.transform(name):
+                continue
+            has_scale = len(members) > 1 or is_scaled[block.span].any()
+            if has_scale and _ties_together(graph, term_name, name):
+                raise UnsupportedModelError(
+                    f"The prior of '{name}' ties its elements together under a sampled scale, as "
+                    "time series and spatial fields do, and this step would not mix on it. "
+                    f"{USE_NUTS}"
+                )
+
+
+def _ties_together(graph: ModelGraph, term_name: str, name: str) -> bool:
+    """Whether the term fails to be a sum over the variable's elements."""
+    term, value, rng = graph.terms[term_name], graph.values[name], np.random.default_rng(0)
+    point = {
+        root: (start + rng.uniform(-0.3, 0.3, start.shape) * (start.dtype.kind == "f"))
+        for root, start in graph.graphs.point.items()
+        if root in graph.graphs.roots(term)
+    }
+    point = {root: np.asarray(x, dtype=root.dtype) for root, x in point.items()}
+    height = Evaluator(list(point), [term.sum()])
+    step = rng.uniform(0.1, 0.3, value.type.shape).astype(value.dtype)
+    half = rng.permutation(step.size).reshape(step.shape) % 2 == 0
+    none, first, second, both = (
+        height(*(point | {value: point[value] + step * moved}).values())[0]
+        for moved in (False, half, ~half, True)
+    )
+    rounding = 100 * np.finfo(term.dtype).eps * max(abs(none), abs(both))
+    return bool(abs(both - first - second + none) > 1e-6 + rounding)
+
+
+def check_crossed_products(structure: Structure) -> None:
+    """Raise if many coefficients are each multiplied by several scales, as in item response."""
+    factors = structure.products[:, 1:].ravel()
+    uses = np.bincount(factors[factors < structure.size], minlength=structure.size)
+    crossed = [
+        name
+        for name, block in structure.blocks.items()
+        if np.count_nonzero(uses[block.span] > 2) >= _FEWEST_CROSSED
+    ]
+    if crossed:
+        raise UnsupportedModelError(
+            f"The elements of {quoted(crossed)} are each multiplied by several sampled slopes, as "
+            f"in item response, and this step would not mix on that. {USE_NUTS}"
+        )
