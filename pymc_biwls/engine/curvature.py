@@ -11,6 +11,8 @@ from pymc_biwls.engine.row_pass import WEIGHTS
 from pymc_biwls.engine.target import Target
 
 _SMALL = 40_000  # entries up to which NumPy's matrices beat SciPy's sparse ones
+_TOO_LONG = 1.5  # a squared step in prior sds; under 2, which a Cauchy gives from any distance
+_MOST_HALVINGS = 60
 
 
 class WorkingModel(NamedTuple):
@@ -96,11 +98,10 @@ class Curvature:
         members = structure.head[active]
         slope = self.other_gradient(coordinates)[members]
         known = data_precision[active] + np.diagonal(precision)[active]
-        steps = np.maximum(known, 1.0) ** -0.5
         secants = np.array(
             [
-                self._secant(coordinates, j, step)[members]
-                for j, step in zip(members, steps, strict=True)
+                self._secant_over_one_sd(coordinates, j, precision)[members]
+                for j, precision in zip(members, known, strict=True)
             ]
         )
         secants = (secants + secants.T) / 2
@@ -129,6 +130,16 @@ class Curvature:
             secant = self._secant(centred, effects[unknown], 1.0)[effects[unknown]]
             precision[unknown] = np.abs(secant)
         return np.maximum(precision, 1e-12), mean
+
+    def _secant_over_one_sd(self, coordinates: np.ndarray, moved: int, known: float) -> np.ndarray:
+        """The sd depends on the secant itself, so a narrow prior is closed in on."""
+        step = max(known, 1.0) ** -0.5
+        for _ in range(_MOST_HALVINGS):
+            secant = self._secant(coordinates, moved, step)
+            if step**2 * secant[moved] < _TOO_LONG:
+                break
+            step = max(min(step / 2, secant[moved] ** -0.5), step / 100)
+        return secant
 
     def _secant(self, coordinates: np.ndarray, moved: np.ndarray | int, step: float) -> np.ndarray:
         ahead, behind = coordinates.copy(), coordinates.copy()

@@ -20,6 +20,7 @@ MOST_MODES = 32  # each needs a warm-up of its own, and a pass for each draw
 _NEGLIGIBLE = 8.0  # in log evidence: a 3,000th of the mass, with room for Laplace's error
 _SHALLOW = 2.0  # a chain crosses a valley of this depth by itself, if the peaks are alike in width
 _UNLIKE = 1.0  # the log ratio of two peaks' volumes from which one metric cannot serve both
+_NEAR = 4.0  # sds, within which a mode's own chain goes often
 _PATIENCE = 7  # fruitless scattered starts, for each mode known, after which no more are tried
 _SCOUTING_ROWS = 2000  # enough to show the basins of a taller design
 _BETWEEN = (0.02, 0.1, 0.25, 0.5, 0.75, 0.9, 0.98)  # closer near the ends, for narrow peaks
@@ -90,7 +91,19 @@ class _Search:
     def scan(self) -> None:
         while new := [x for x in self.weighty() if not any(x is y for y in self._scanned)]:
             self._scanned.append(new[0])
-            self.climb_from(starts.along_each_coordinate(self._target, self._curvature, new[0]))
+            peaks, shoulders = starts.along_each_coordinate(self._target, self._curvature, new[0])
+            self.climb_from(peaks)
+            for point in shoulders:
+                self._add_shoulder(point)
+
+    def _add_shoulder(self, point: np.ndarray) -> None:
+        """As if it were a mode, unless one is near: jumps need a metric there, and no summit."""
+        head = self._target.structure.head
+        if all(np.linalg.norm(x.metric.whiten(point[head])) > _NEAR for x in self.modes):
+            with suppress(*_LOST):
+                shoulder = climb(self._target, self._curvature, point, tolerance=np.inf)
+                self._scanned.append(shoulder)
+                self._keep(shoulder)
 
     def scatter(self, initial: np.ndarray) -> None:
         """Try starts until they stop finding anything; on tall data, with a sample of the rows."""
@@ -122,9 +135,13 @@ class _Search:
             return
         twin = next((k for k, known in enumerate(self.modes) if self._is_one(known, mode)), None)
         if twin is None:
-            self.modes.append(mode)
+            self._keep(mode)
         elif mode.log_evidence > self.modes[twin].log_evidence + _SHALLOW:
-            self.modes[twin] = mode
+            del self.modes[twin]
+            self._keep(mode)
+
+    def _keep(self, mode: Mode) -> None:
+        self.modes.append(mode)
         self.modes.sort(key=lambda found: -found.log_evidence)
         if len(self.weighty()) > MOST_MODES:
             places = np.array([found.coordinates for found in self.weighty()])

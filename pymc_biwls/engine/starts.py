@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import cycle
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from pymc_biwls.structure import Likelihood, Structure
 _FEW_SCALES = 4  # more in one variable are local scales, whose shallow valleys a chain crosses
 _HOPELESS = 50.0  # a scan stops this far below the mode: a heavy tail's valley is never so deep
 _DISPERSION_SHIFT = 7.0  # in the log: enough for the data to overrule the priors, or to yield
+_OUT_OF_REACH = 20.0  # sds, from which a chain fitted to the peak seldom visits a tail
+_LIFTED = 0.25  # in log density, which a tail that the data leave alone never gains
 _PRIOR_GRID = np.sort(np.outer([-1, 1], np.geomspace(0.1, 1e9, 100)).ravel())  # in posterior sds
 
 
@@ -74,7 +77,13 @@ def with_other_dispersions(
                 yield climb(target, curvature, fitted, held=free, iterations=10).coordinates
 
 
-def along_each_coordinate(target: Target, curvature: Curvature, mode: Mode) -> list[np.ndarray]:
+class Scan(NamedTuple):
+    peaks: list[np.ndarray]
+    shoulders: list[np.ndarray]
+    """Far places, with no peak, where the data lift a heavy tail until it holds some mass."""
+
+
+def along_each_coordinate(target: Target, curvature: Curvature, mode: Mode) -> Scan:
     """Other peaks in each scale, and in each coordinate whose prior is not log-concave.
 
     The other coordinates follow as they do under the working Gaussian.
@@ -88,7 +97,7 @@ def along_each_coordinate(target: Target, curvature: Curvature, mode: Mode) -> l
     target.use(mode.metric)
     target.at(mode.coordinates)
     target.whiten_head()
-    centre, found = target.point.u.copy(), []
+    centre, found, shoulders = target.point.u.copy(), [], []
 
     def height(position: int, distance: float) -> float:
         u = centre.copy()
@@ -97,18 +106,31 @@ def along_each_coordinate(target: Target, curvature: Curvature, mode: Mode) -> l
 
     for position in np.flatnonzero(is_scanned & ~structure.is_periodic[structure.head]).tolist():
         for sign in (-1, 1):
-            last, distance = mode.height, 3.0 * sign
+            last, distance, passed = mode.height, 3.0 * sign, {}
             while last > mode.height - _HOPELESS and abs(distance) < _PRIOR_GRID[-1]:
                 if (now := height(position, distance)) > last:
                     found.append(target.point.coordinates.copy())
                     break
+                passed[distance] = now - mode.height
                 last, distance = now, 2 * distance
+            if is_odd[position] and (distance := _shoulder(passed)):
+                height(position, distance)
+                shoulders.append(target.point.coordinates.copy())
         own = peaks.get(structure.head[position], [])
         for distance in own:
             nearer = height(position, 0.9 * distance)
             if height(position, distance) > (nearer if len(own) == 1 else -np.inf):
                 found.append(target.point.coordinates.copy())
-    return found
+    return Scan(found, shoulders)
+
+
+def _shoulder(heights: dict[float, float]) -> float:
+    """The distance at which a tail stands highest above a Cauchy's, if it is far and weighty."""
+    lifts = {x: height + 2 * np.log(abs(x)) for x, height in heights.items()}
+    distance = max(lifts, key=lifts.__getitem__, default=0.0)
+    if abs(distance) < _OUT_OF_REACH or lifts[distance] < next(iter(lifts.values())) + _LIFTED:
+        return 0.0
+    return distance
 
 
 def _prior_peaks(
