@@ -5,6 +5,7 @@ import pymc as pm
 import pytensor.tensor as pt
 import pytest
 
+from pymc_biwls.recognize.reader import recognize
 from tests.checks import assert_read_exactly, families, logistic_data, through_sample
 
 X, Y = logistic_data(rows=60)
@@ -94,6 +95,24 @@ EFFECTS = {
     "horseshoe": (3, lambda: X @ (z(3) * pm.HalfCauchy("local", 1, shape=3) * tau())),
     "hsgp": (8, hsgp),
 }
+
+
+@pytest.mark.parametrize("name", ["centred", "non-centred", "scaled after the index", "ridge"])
+@pytest.mark.parametrize(
+    ("likelihood", "link"),
+    [
+        (lambda eta: pm.Bernoulli("y", logit_p=eta, observed=Y), "logit"),
+        (lambda eta: pm.Poisson("y", pt.exp(eta), observed=Y), "log"),
+        (lambda eta: pm.Gumbel("y", eta, pm.HalfNormal("s"), observed=Y), "its own"),
+    ],
+)
+def test_effects_that_are_the_whole_predictor(name, likelihood, link):
+    count, term = EFFECTS[name]
+    with pm.Model() as model:
+        likelihood(term())
+    structure = recognize(model).structure
+    assert structure.likelihoods[0].family.link == link
+    assert len(structure.effects.coordinate) == count
 
 
 @pytest.mark.parametrize("name", EFFECTS)

@@ -15,7 +15,7 @@ from pytensor.tensor.elemwise import Elemwise
 
 from pymc_biwls.evaluation import constant, operation, pending_nodes, perform
 from pymc_biwls.recognize.coordinates import Coordinates
-from pymc_biwls.recognize.forms import ONE, Form, Term, atoms_of, concatenated, total
+from pymc_biwls.recognize.forms import ONE, Form, Term, atoms_of, concatenated, split, total
 from pymc_biwls.recognize.graphs import Graphs, data_in
 from pymc_biwls.recognize.quantities import Quantities
 
@@ -96,6 +96,15 @@ class LinearReader:
     def is_linear(self, variable: Variable) -> bool:
         """Whether `variable` has a form that needs no leaf or product of sampled variables."""
         return self.has_form(variable) and variable not in self._curved
+
+    def has_coefficients(self, variable: Variable) -> bool:
+        """Whether `variable` is a term of a predictor or a sum of them, perhaps under scales.
+
+        Leaves alone, such as log(p) - log(1 - p), are part of a link.
+        """
+        if self.graphs.size(variable) == 1 or not self.has_form(variable):
+            return False
+        return any((split(term.atoms)[1] != ONE).any() for term in self.form(variable).terms)
 
     def _attempt(self, variable: Variable) -> Form | NotLinear | None:
         """None stands for a leaf, which is made only if something linear goes on to use it."""

@@ -8,26 +8,15 @@ from pytensor.graph.basic import Variable
 
 from pymc_biwls.evaluation import operation
 from pymc_biwls.recognize.algebra import Algebra, Unproved
-from pymc_biwls.recognize.forms import ONE, Form, split, total
+from pymc_biwls.recognize.forms import Form, total
 from pymc_biwls.recognize.linear import LinearReader, NotLinear
 from pymc_biwls.recognize.pointwise import Pointwise
-
-
-def is_sum_of_terms(reader: LinearReader, variable: Variable) -> bool:
-    """Whether `variable` adds up terms of a predictor, some of which vary from row to row."""
-    if operation(variable) not in ("Add", "Sub"):
-        return False
-    varying = [x for x in variable.owner.inputs if reader.graphs.roots(x)]
-    if len(varying) < 2 or not reader.has_form(variable) or reader.graphs.size(variable) == 1:
-        return False
-    # A sum of leaves alone, such as log(p) - log(1 - p), is part of a link.
-    return any((split(term.atoms)[1] != ONE).any() for term in reader.form(variable).terms)
 
 
 def _is_predictor(reader: LinearReader, variable: Variable) -> bool:
     if operation(variable) == "Neg":
         return False
-    return reader.is_linear(variable) or is_sum_of_terms(reader, variable)
+    return reader.is_linear(variable) or reader.has_coefficients(variable)
 
 
 def affine_form(reader: LinearReader, variable: Variable, with_leaves: bool) -> Form:

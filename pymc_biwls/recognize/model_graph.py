@@ -14,7 +14,7 @@ from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.op import RandomVariable, RNGConsumerOp
 
-from pymc_biwls.errors import UnsupportedModelError
+from pymc_biwls.errors import UnsupportedModelError, quoted
 from pymc_biwls.evaluation import constant, evaluate, operation, stabilised
 from pymc_biwls.recognize.graphs import Graphs
 
@@ -53,7 +53,7 @@ class ModelGraph:
         distributions = {rv.name: _distribution(rv) for rv in model.basic_RVs}
         parameters = [x for found in distributions.values() for x in found.parameters]
         observed = [model.rvs_to_values[rv] for rv in model.observed_RVs]
-        logps = model.logp(sum=False)
+        logps = _log_densities(model, sources)
         self.untouched = {source.name: term for source, term in zip(sources, logps, strict=True)}
         graphs = [*logps, *observed, *model.replace_rvs_by_values(parameters)]
         tidied = iter(self.tidy(graphs))
@@ -82,6 +82,23 @@ class ModelGraph:
     def transform(self, name: str) -> str:
         """The name of a free variable's transform, or nothing."""
         return getattr(self.model.rvs_to_transforms[self.model[name]], "name", "")
+
+
+def _log_densities(model: Model, sources: list[Variable]) -> list[Variable]:
+    try:
+        logps = model.logp(sum=False)
+    except (ValueError, NotImplementedError) as error:
+        raise UnsupportedModelError(
+            f"PyMC cannot build the log density of {quoted(x.name for x in sources)}: {error}"
+        ) from error
+    if any(map(_is_random, ancestors(logps))):
+        for source, logp in zip(sources, logps, strict=True):
+            for draw in filter(_is_random, ancestors(_without_random_shapes([logp]))):
+                raise UnsupportedModelError(
+                    f"The log density of '{source.name}' is itself random, through {draw.owner.op}."
+                    " Exact sampling needs the full data: remove the minibatch or simulator."
+                )
+    return logps
 
 
 def _initial_point(model: Model) -> dict[str, np.ndarray]:
@@ -123,14 +140,7 @@ def _without_dims(outputs: list[Variable], values: dict[Variable, Variable]) -> 
 def _without_random_shapes(outputs: list[Variable]) -> list[Variable]:
     """A log density may mention a random variable for its shape, and for nothing else."""
     shapes = [x for x in ancestors(outputs) if operation(x) in ("Shape", "Shape_i")]
-    outputs = clone_replace(outputs, dict(zip(shapes, resolve_shapes(shapes), strict=True)))
-    for variable in ancestors(outputs):
-        if _is_random(variable):
-            raise UnsupportedModelError(
-                f"The model's log density is itself random, through {variable.owner.op}. "
-                "Exact sampling needs the full data: remove the minibatch or simulator."
-            )
-    return outputs
+    return clone_replace(outputs, dict(zip(shapes, resolve_shapes(shapes), strict=True)))
 
 
 def _distribution(rv: Variable) -> Distribution:

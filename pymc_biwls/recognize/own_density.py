@@ -13,7 +13,6 @@ from pymc_biwls.evaluation import Evaluator, operation
 from pymc_biwls.families.generic import generic_family
 from pymc_biwls.recognize.forms import Reading
 from pymc_biwls.recognize.linear import LinearReader, NotLinear, is_gather
-from pymc_biwls.recognize.links import is_sum_of_terms
 from pymc_biwls.recognize.pointwise import Pointwise, RowsDiffer
 
 _MOST_CASES = 32  # each may compile for a few seconds
@@ -37,12 +36,19 @@ def read_own_density(name: str, reader: LinearReader, term: Variable) -> list[Re
 
 def _is_predictor(reader: LinearReader, variable: Variable) -> bool:
     """Go below shifts and scalings, so that each predictor is met once, in its plainest form."""
+    name = operation(variable)
     if is_gather(variable.owner, reader.graphs):
-        is_float = variable.dtype.startswith("float")
-        return is_float and reader.graphs.size(variable) > 1 and reader.is_linear(variable)
-    if operation(variable) == "Mul":
+        is_array = variable.dtype.startswith("float") and reader.graphs.size(variable) > 1
+        return is_array and (reader.is_linear(variable) or reader.has_coefficients(variable))
+    if name == "Mul":
         reader.has_form(variable)  # raises for a product of coefficients
-    return is_sum_of_terms(reader, variable)
+    if name not in ("Add", "Sub", "Mul") or not reader.has_coefficients(variable):
+        return False
+    varying = [x for x in variable.owner.inputs if reader.graphs.roots(x)]
+    # A product is a term if it scales one set of effects, and not a whole predictor.
+    sets = [x for x in varying if reader.has_coefficients(x)]
+    is_term = all(reader.is_linear(x) and len(reader.graphs.roots(x)) == 1 for x in sets)
+    return len(varying) > 1 and (name != "Mul" or is_term)
 
 
 def _read_rows(name: str, reader: LinearReader, term: Variable, rows: np.ndarray) -> Reading:

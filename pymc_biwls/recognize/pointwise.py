@@ -191,7 +191,15 @@ class Pointwise:
 
 
 def _closed_form(name: str, operands: list[Variable]) -> Variable | None:
-    """A count's CDF at zero, which hurdles need, without the slow function that gives it."""
+    """What PyTensor's rewrites miss in a scalar graph.
+
+    That is the log of a softmax, which would underflow, and a count's CDF at zero, which hurdles
+    need and which takes a slow function.
+    """
+    if name == "Log" and operation(operands[0]) == "TrueDiv":
+        odds, divisor = operands[0].owner.inputs
+        if operation(odds) == "Exp":
+            return odds.owner.inputs[0] - pt.log(divisor)
     is_one = [isinstance(x, Constant) and x.data == 1 for x in operands]
     if name == "GammaIncC" and is_one[0]:
         return pt.exp(-operands[1])

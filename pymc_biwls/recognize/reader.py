@@ -66,10 +66,11 @@ def _recognize(graph: ModelGraph, names: Collection[str] | None, with_effects: b
     candidates = _likelihood_candidates(graph)
     unread: dict[str, str] = {}
     while True:
-        sampled = _connected(graph, [x for x in candidates if x not in unread], left_out)
+        sampled = _connected(graph, candidates, unread, left_out)
         if not sampled:
             reasons = [*unread.values(), *(f"'{x}' {why}." for x, why in left_out.items())]
-            reason = " ".join(reasons) or "No observed variable or Potential depends on a variable."
+            free = quoted(graph.values) or "a free variable"
+            reason = " ".join(reasons) or f"No observed variable or Potential depends on {free}."
             raise UnsupportedModelError(f"{reason} {USE_NUTS}")
         coordinates = Coordinates(graph, sampled)
         quantities = Quantities(len(coordinates.prior_mean))
@@ -119,12 +120,19 @@ def _likelihood_candidates(graph: ModelGraph) -> list[str]:
     return [*observed, *filter(has_rows, potentials)] or potentials
 
 
-def _connected(graph: ModelGraph, likelihoods: list[str], left_out: Collection[str]) -> list[str]:
-    """The variables in `likelihoods`, in their priors, and so on, in the model's order."""
-    reached = set().union(*(graph.graphs.roots(graph.terms[name]) for name in likelihoods))
-    for name, value in reversed(graph.values.items()):
-        if value in reached:
-            reached |= graph.graphs.roots(graph.terms[name])
+def _connected(
+    graph: ModelGraph, likelihoods: list[str], unread: Collection[str], left_out: Collection[str]
+) -> list[str]:
+    """The variables in `likelihoods`, in their priors and Potentials, and so on, in order."""
+    roots = {name: graph.graphs.roots(term) for name, term in graph.terms.items()}
+    potentials = [x.name for x in graph.model.potentials if x.name not in unread]
+    reached = set().union(*(roots[name] for name in likelihoods if name not in unread))
+    known = -1
+    while known < (known := len(reached)):
+        for name, value in reversed(graph.values.items()):
+            if value in reached:
+                reached |= roots[name]
+        reached.update(*(roots[name] for name in potentials if roots[name] & reached))
     return [
         name for name, value in graph.values.items() if value in reached and name not in left_out
     ]
