@@ -1,6 +1,8 @@
 import pytest
 
-from tests.checks import through_pm_sample, through_sample
+pytest.register_assert_rewrite("tests.checks", "tests.densities")
+
+from tests.checks import through_pm_sample, through_sample  # noqa: E402
 
 
 @pytest.fixture(params=[through_pm_sample, through_sample], ids=["pm.sample", "sample"])
