@@ -3,10 +3,13 @@ import importlib.util
 import numpy as np
 import pandas as pd
 import pytest
+from threadpoolctl import threadpool_info
 
 from pymc_biwls.benchmark import compare, report
 from pymc_biwls.benchmark.__main__ import CASES, main
 from pymc_biwls.benchmark.measures import diagnostics, disagreement, flattened
+from pymc_biwls.benchmark.runner import run_once
+from pymc_biwls.benchmark.samplers import SAMPLERS, Settings
 from tests.checks import through_sample
 
 
@@ -25,8 +28,22 @@ def test_a_peer_is_stopped_at_the_cap():
     assert runs["status"].tolist() == ["ok", "capped"]
 
 
-def test_ratios_mark_bounds():
-    runs = pd.DataFrame({"sampler": ["sample", "nutpie"], "status": ["ok", "capped"]}).assign(
+def test_a_capped_run_is_credited_with_more_than_any_run_could_reach():
+    runs = compare(CASES["email"].build(), ["nutpie"], seeds=[1], cap=0.05)
+    antithetic = np.tile([-1.0, 1.0], (2, 500))[..., None] + np.linspace(0, 1e-3, 1000)[:, None]
+    best = diagnostics(antithetic + np.random.default_rng(0).normal(0, 0.1, (2, 1000, 1)))
+    assert runs["sampling_ess_per_s"][0] * 0.05 >= best["bulk_ess"] * (1 - 1e-9) > 2000
+
+
+def test_peers_get_one_blas_thread(monkeypatch):
+    monkeypatch.setitem(SAMPLERS, "spy", lambda *arguments: threadpool_info())
+    pools = run_once("spy", None, Settings(), 0)
+    assert {pool["num_threads"] for pool in pools if pool["user_api"] == "blas"} == {1}
+
+
+@pytest.mark.parametrize(("status", "mark"), [("ok", ""), ("capped", "≥"), ("not converged", "~")])
+def test_ratios_mark_bounds(status, mark):
+    runs = pd.DataFrame({"sampler": ["sample", "nutpie"], "status": ["ok", status]}).assign(
         case="a",
         seed=1,
         sampling_ess_per_s=[90, 3],
@@ -34,7 +51,7 @@ def test_ratios_mark_bounds():
         accept=1,
         disagreement=0,
     )
-    assert report.ratios(runs).loc["a", "sample: sampling"] == "≥30"
+    assert report.ratios(runs).loc["a", "sample: sampling"] == f"{mark}30"
 
 
 def test_missing_extra_is_named(monkeypatch):

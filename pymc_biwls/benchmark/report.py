@@ -6,6 +6,7 @@ import pandas as pd
 
 from pymc_biwls.benchmark.samplers import OURS
 
+_MARKS = {"ok": "", "not converged": "~", "capped": "≥"}
 _RANDOM_WALKS = ("metropolis", "metropolis-block")
 
 
@@ -33,7 +34,8 @@ def summary(runs: pd.DataFrame) -> pd.DataFrame:
 def ratios(runs: pd.DataFrame) -> pd.DataFrame:
     """Both interfaces against the best peer, and the step against PyMC's Metropolis.
 
-    A ratio against a run that was capped or did not converge is a lower bound, marked ≥.
+    A ratio against a capped run is a lower bound, marked ≥. One against a run that did not
+    converge is marked ~: it rests on an ESS that is itself unreliable.
     """
     rows = {}
     for case, table in summary(runs).groupby("case", sort=False):
@@ -55,8 +57,7 @@ def ratios(runs: pd.DataFrame) -> pd.DataFrame:
             if ours in table.index and len(rivals):
                 best = rivals.loc[rivals[measure].idxmax()]
                 ratio = table.loc[ours, measure] / best[measure]
-                mark = "" if best["status"] == "ok" else "≥"
-                row[title] = f"{mark}{ratio:,.{1 if ratio < 10 else 0}f}"
+                row[title] = f"{_MARKS[best['status']]}{ratio:,.{1 if ratio < 10 else 0}f}"
     return pd.DataFrame.from_dict(rows, orient="index").fillna("")
 
 

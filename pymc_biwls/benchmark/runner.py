@@ -14,7 +14,15 @@ import pymc as pm
 
 from pymc_biwls.bambi_models import pymc_model
 from pymc_biwls.benchmark.measures import diagnostics, disagreement, flattened
-from pymc_biwls.benchmark.samplers import NUTS_SAMPLERS, PACKAGES, SAMPLERS, NotApplicable, Settings
+from pymc_biwls.benchmark.samplers import (
+    NUTS_SAMPLERS,
+    PACKAGES,
+    SAMPLERS,
+    NotApplicable,
+    Outcome,
+    Settings,
+)
+from pymc_biwls.sampler import one_blas_thread
 
 DEFAULT_SAMPLERS = tuple(name for name in SAMPLERS if name not in ("numpyro-dense", "polya-gamma"))
 CONVERGED_BELOW = 1.05
@@ -101,21 +109,17 @@ def _runs(
     name: str, model: pm.Model, settings: Settings, seeds: Sequence[int], repeat_under: float
 ) -> Iterator[tuple[dict, np.ndarray | None]]:
     try:
-        with silence():
-            SAMPLERS[name](model, settings._replace(draws=10, cap=0.2), 0)  # warms the caches
+        run_once(name, model, settings._replace(draws=10, cap=0.2), 0)  # warms the caches
     except NotApplicable:
         return
     total = settings.draws * settings.chains
     for seed in seeds:
         began = time.perf_counter()
-        with silence():
-            posterior, seconds, accept = SAMPLERS[name](model, settings, seed)
+        posterior, seconds, accept = run_once(name, model, settings, seed)
         whole = time.perf_counter() - began
         row: dict = {"seed": seed, "status": "capped", "accept": accept}
-        draws, ess = None, float(total)  # the most that a stopped run is taken to have reached
-        if posterior is None:
-            whole += max(seconds - settings.cap, 0)
-        else:
+        draws, ess = None, total * np.log10(total)  # the most that ArviZ's estimate can be
+        if posterior is not None:
             row |= diagnostics(draws := flattened(posterior))
             ess = min(row["bulk_ess"], row["tail_ess"])
             row["status"] = "ok" if row["r_hat"] < CONVERGED_BELOW else "not converged"
@@ -124,6 +128,12 @@ def _runs(
         yield row | {"sampling_ess_per_s": ess / seconds, "whole_ess_per_s": ess / whole}, draws
         if posterior is None or whole > repeat_under:
             return
+
+
+def run_once(name: str, model: pm.Model, settings: Settings, seed: int) -> Outcome:
+    """Under the same limit for every sampler: one BLAS thread to a chain."""
+    with silence(), one_blas_thread():
+        return SAMPLERS[name](model, settings, seed)
 
 
 @contextmanager

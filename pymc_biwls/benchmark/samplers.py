@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,9 +17,6 @@ from pymc_biwls import BIWLSMetropolis, sample
 TUNE = 1000
 """PyMC's default, which its own samplers and NumPyro get. The others have their own."""
 
-_NUTPIE_TUNE = 400  # the shorter of its defaults
-_FEWEST_GRADIENTS = 3  # a NUTS iteration that decorrelates takes no fewer
-
 
 class Settings(NamedTuple):
     draws: int = 1000
@@ -34,7 +30,7 @@ class Outcome(NamedTuple):
     posterior: dict[str, np.ndarray] | None
     """None if the run was stopped at the cap."""
     seconds: float
-    """Of sampling, with mode search and warm-up; for a stopped run, the least it could need."""
+    """From the mode search or the warm-up to the last draw, without building a DataTree."""
     accept: float = np.nan
 
 
@@ -74,10 +70,7 @@ def _through_pm_sample(
             model=model,
         )
     except TimeoutError:
-        # A Metropolis iteration always costs the same, so the whole run's time is known.
-        iterations = settings.chains * (TUNE + settings.draws)
-        share = len(times) / iterations if isinstance(step, pm.Metropolis | pm.CompoundStep) else 1
-        return Outcome(None, settings.cap / share)
+        return Outcome(None, settings.cap)
     search = step.sampler.search_seconds if is_ours else 0.0
     return _outcome(idata, model, idata["posterior"].attrs["sampling_time"] + search)
 
@@ -117,15 +110,14 @@ def _nutpie(adaptation: str, model: pm.Model, settings: Settings, seed: int) -> 
         progress_bar=False,
         blocking=False,
     )
-    with suppress(TimeoutError):
-        idata = run.wait(timeout=settings.cap)
-        seconds = time.perf_counter() - began
-        run_convergence_checks(idata, model)  # pm.sample would, and the other samplers' calls do
-        return _outcome(idata, model, seconds)
-    idata = run.abort()
-    steps = np.hstack([idata[x]["n_steps"].values for x in ("warmup_sample_stats", "sample_stats")])
-    left = (settings.draws + _NUTPIE_TUNE) * settings.chains - np.count_nonzero(steps > 0)
-    return Outcome(None, settings.cap * (1 + _FEWEST_GRADIENTS * left / max(np.nansum(steps), 1)))
+    try:
+        run._sampler.wait(settings.cap)  # the public `wait` goes on to build the DataTree
+    except TimeoutError:
+        run.cancel()
+        return Outcome(None, settings.cap)
+    seconds, idata = time.perf_counter() - began, run.wait()
+    run_convergence_checks(idata, model)  # pm.sample would, and the other samplers' calls do
+    return _outcome(idata, model, seconds)
 
 
 def _in_threads(
@@ -135,19 +127,15 @@ def _in_threads(
     try:
         with ThreadPoolExecutor(settings.cores) as pool:
             return list(pool.map(chain, range(settings.chains))), time.perf_counter() - began
-    except TimeoutError as stop:
-        return None, stop.args[0] * -(-settings.chains // settings.cores)
+    except TimeoutError:
+        return None, settings.cap
 
 
-def _within_cap(cap: float, count: int, spent: list[float]) -> Iterator[None]:
-    """Count iterations; at the cap, raise with the least time that they could all take.
-
-    The caller appends each iteration's cost to `spent`, in units of the least that one can cost.
-    """
+def _within_cap(cap: float, count: int) -> Iterator[None]:
     began = time.perf_counter()
-    for done in range(count):
-        if (seconds := time.perf_counter() - began) > cap and done:
-            raise TimeoutError(seconds * (1 + (count - done) / sum(spent)))
+    for _ in range(count):
+        if time.perf_counter() - began > cap:
+            raise TimeoutError
         yield
 
 
@@ -181,17 +169,15 @@ def _numpyro_dense(model: pm.Model, settings: Settings, seed: int) -> Outcome:
 
     def iterate(state: Any, _: None) -> tuple:
         state = kernel.sample(state, (), {})
-        return state, (state.z, state.accept_prob, state.num_steps)
+        return state, (state.z, state.accept_prob)
 
     advance = jax.jit(lambda state: jax.lax.scan(iterate, state, length=10))
     jax.block_until_ready(advance(advance(states[0])[0]))
 
     def chain(number: int) -> tuple:
         state, parts = states[number], []
-        spent: list[float] = []
-        for _ in _within_cap(settings.cap, (TUNE + settings.draws) // 10, spent):
-            state, (*part, gradients) = jax.block_until_ready(advance(state))
-            spent.append(np.asarray(gradients).mean() / _FEWEST_GRADIENTS)
+        for _ in _within_cap(settings.cap, (TUNE + settings.draws) // 10):
+            state, part = jax.block_until_ready(advance(state))
             parts.append(part)
         return tuple(np.concatenate(column)[TUNE:] for column in zip(*parts, strict=True))
 
@@ -206,8 +192,6 @@ def _polya_gamma(model: pm.Model, settings: Settings, seed: int) -> Outcome:
     """Polson, Scott and Windle's Gibbs sampler, on merged rows and with a short burn-in."""
     from polyagamma import random_polyagamma
 
-    from pymc_biwls.sampler import one_blas_thread
-
     structure, burn_in = _plain_logistic(model), 100
     design = structure.likelihoods[0].design
     if structure.mixing[:, [structure.size]].nnz:
@@ -219,17 +203,14 @@ def _polya_gamma(model: pm.Model, settings: Settings, seed: int) -> Outcome:
 
     def chain(number: int) -> tuple:
         rng, draws = np.random.default_rng([seed, number]), [np.zeros(structure.size)]
-        spent: list[float] = []
-        for _ in _within_cap(settings.cap, burn_in + settings.draws, spent):
-            spent.append(1.0)
+        for _ in _within_cap(settings.cap, burn_in + settings.draws):
             half = X * np.sqrt(random_polyagamma(counts, X @ draws[-1], random_state=rng))[:, None]
             precision = half.T @ half + np.diag(structure.prior_precision)
             noise = np.linalg.cholesky(precision) @ rng.standard_normal(structure.size)
             draws.append(np.linalg.solve(precision, pull + noise))
         return tuple(draws[-settings.draws :])
 
-    with one_blas_thread():
-        chains, seconds = _in_threads(chain, settings)
+    chains, seconds = _in_threads(chain, settings)
     return Outcome(chains and {model.free_RVs[0].name: np.array(chains)}, seconds, 1.0)  # type: ignore[arg-type]
 
 

@@ -20,12 +20,13 @@ import pymc_biwls
 from pymc_biwls.benchmark.runner import silence
 
 KEPT, THINNING, BINS = 99, 4, 10
+GRID = np.linspace(-1, 1, 48)
 
 
-def regression(rows, likelihood):
+def regression(rows, likelihood, dtype=int):
     x = np.random.default_rng(0).standard_normal(rows)
     with pm.Model() as model:
-        likelihood(pm.Normal("slope", 0, 1.5) * x, pm.Data("observed", np.zeros(rows, dtype=int)))
+        likelihood(pm.Normal("slope", 0, 1.5) * x, pm.Data("observed", np.zeros(rows, dtype=dtype)))
     return model
 
 
@@ -52,12 +53,40 @@ def mixed(eta, y):
     pm.Bernoulli("y", logit_p=eta + effects[np.arange(60) % 10], observed=y)
 
 
+def correlated_slopes(eta, y):
+    sds = pm.HalfNormal.dist(shape=2)
+    factor = pm.LKJCholeskyCov("factor", n=2, eta=2, sd_dist=sds)[0]
+    effects = pm.MvNormal("effects", 0, chol=factor, shape=(8, 2))[np.arange(48) % 8]
+    pm.Poisson("y", pm.math.exp(eta / 3 + effects[:, 0] + effects[:, 1] * GRID / 2), observed=y)
+
+
+def horseshoe(eta, y):
+    columns = np.random.default_rng(1).standard_normal((40, 8))
+    scales = pm.HalfCauchy("global", 0.2) * pm.HalfCauchy("local", 1, shape=8)
+    pm.Normal("y", eta + columns @ (scales * pm.Normal("z", shape=8)), observed=y)
+
+
+def hsgp(eta, y):
+    kernel = pm.gp.cov.Matern52(1, pm.LogNormal("length", -0.5, 0.5))
+    process = pm.gp.HSGP(m=[10], c=1.5, cov_func=pm.HalfNormal("amplitude", 1.5) ** 2 * kernel)
+    pm.Binomial("y", 3, logit_p=eta + process.prior("f", GRID[:, None]), observed=y)
+
+
+def robust(eta, y):
+    mean, nu = pm.Normal("intercept", 0, 3) + eta, 1 + pm.Exponential("nu", 0.5)
+    pm.StudentT("y", nu=nu, mu=mean, sigma=pm.LogNormal("sigma", -1, 0.5), observed=y)
+
+
 MODELS = {
     "logistic": partial(regression, 20, logistic),
     "rare event": partial(regression, 500, rare_event),
     "count": partial(regression, 25, count),
     "ordinal": partial(regression, 30, ordinal),
     "mixed": partial(regression, 60, mixed),
+    "correlated slopes": partial(regression, 48, correlated_slopes),
+    "horseshoe": partial(regression, 40, horseshoe, float),
+    "HSGP": partial(regression, 48, hsgp),
+    "robust": partial(regression, 8, robust, float),
 }
 
 
@@ -76,12 +105,13 @@ def ranks(name, replications, half):
                 quiet=True,
                 compute_convergence_checks=False,
             ).posterior
-        found.append(
-            {
-                rv.name: (posterior[rv.name].values[0, ::THINNING] < truth).sum(axis=0).flat[0]
-                for rv, truth in zip(model.free_RVs, truths, strict=True)
-            }
-        )
+        row = {}
+        for rv, truth in zip(model.free_RVs, truths, strict=True):
+            below = (posterior[rv.name].values[0, ::THINNING] < truth).sum(axis=0)
+            row[rv.name] = below.flat[0]
+            if rv.name == "factor":
+                row["off-diagonal"] = below[1]
+        found.append(row)
     return pd.DataFrame(found)
 
 
@@ -96,16 +126,17 @@ def main():
         halves = list(pool.map(ranks, *zip(*tasks, strict=True)))
     tables = [pd.concat(pair) for pair in zip(halves[::2], halves[1::2], strict=True)]
 
-    figure = Figure(figsize=(9, 8), layout="constrained")
+    figure = Figure(figsize=(10, 13), layout="constrained")
     band = scipy.stats.binom(options.replications, 1 / BINS).interval(0.99)
     p_values = []
-    for name, table, row in zip(MODELS, tables, figure.subplots(5, 4, sharey=True), strict=True):
+    rows = figure.subplots(len(MODELS), 4, sharey=True)
+    for name, table, row in zip(MODELS, tables, rows, strict=True):
         for axes, parameter in zip(row, table, strict=False):
             counts, *_ = axes.hist(table[parameter], BINS, range=(-0.5, KEPT + 0.5), rwidth=0.9)
             p_values.append(scipy.stats.chisquare(counts).pvalue)
             axes.axhspan(*band, color="grey", alpha=0.3)
             axes.set_title(f"{name}: {parameter} (p = {p_values[-1]:.2f})", fontsize=8)
-            print(f"{name:12}{parameter:12}p = {p_values[-1]:.3f}")
+            print(f"{name:20}{parameter:20}p = {p_values[-1]:.3f}")
         for axes in row[table.shape[1] :]:
             axes.remove()
     figure.supxlabel("rank of the true value among 99 draws; the band should hold 99% of the bars")
