@@ -2,6 +2,7 @@
 
 import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 import pytest
 
@@ -12,7 +13,13 @@ from pymc_biwls import (
     UnsupportedModelError,
     explain,
 )
-from tests.checks import QUIET, assert_distribution, logistic_data, through_sample
+from tests.checks import (
+    QUIET,
+    assert_distribution,
+    assert_expectation,
+    logistic_data,
+    through_sample,
+)
 
 X, Y = logistic_data()
 CELLS = np.indices((4, 4)).reshape(2, -1).T
@@ -186,3 +193,16 @@ def test_an_index_mends_too_many_dense_coefficients():
     assert_distribution(
         through_sample(build(lambda b: b[group]), 200).posterior["b"][..., 0], 0.5, 0.5**0.5
     )
+
+
+@pytest.mark.parametrize("data", [np.arange(120) % 3 > 0, np.full(120, 100, dtype="int8")])
+def test_arithmetic_on_which_backends_disagree_and_its_mend(data):
+    def build(convert):
+        with pm.Model() as model:
+            x = convert(pytensor.shared(data, "x"))
+            pm.Normal("y", pm.Flat("b") * (x + x[::-1]), observed=1.0 * data + data[::-1])
+        return model
+
+    with pytest.raises(InvalidDataError, match=f"'y', arithmetic on 'x' .* {data.dtype}.*astype"):
+        through_sample(build(lambda x: x))
+    assert_expectation(through_sample(build(lambda x: x.astype(int))).posterior["b"], 1)

@@ -4,12 +4,16 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
+from pytensor.compile import SharedVariable
 from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import ancestors
 
-from pymc_biwls.errors import InvalidDataError
+from pymc_biwls.errors import InvalidDataError, quoted
 from pymc_biwls.evaluation import constant, evaluate, operation, stabilised
 from pymc_biwls.recognize.graphs import data_in
 from pymc_biwls.recognize.model_graph import ModelGraph
+
+_NARROW = ("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32")
 
 
 def check_data(graph: ModelGraph) -> None:
@@ -19,6 +23,7 @@ def check_data(graph: ModelGraph) -> None:
             continue
         _check_finite(name, graph)
         _check_casts(name, graph)
+        _check_narrow_arithmetic(name, graph)
         bad = ~np.isfinite(evaluate([term], graph.graphs.point)[0])
         if bad.any():
             bad &= _always_bad(stabilised([term])[0], graph)
@@ -76,6 +81,22 @@ def _check_casts(name: str, graph: ModelGraph) -> None:
                 f"into {after[first]}. Round such data, or use a continuous distribution; PyMC "
                 "keeps counts past 2**31 only if they are given as floats."
             )
+
+
+def _check_narrow_arithmetic(name: str, graph: ModelGraph) -> None:
+    """On `pm.Data`, True + True or an overflow gives one result in NumPy and another in Numba."""
+    for variable in ancestors([graph.terms[name]]):
+        is_arithmetic = operation(variable) in ("Add", "Sub", "Mul", "Neg", "Sqr", "Pow")
+        if not is_arithmetic or variable.dtype not in _NARROW or graph.graphs.roots(variable):
+            continue
+        if sources := [x.name for x in data_in([variable]) if isinstance(x, SharedVariable)]:
+            wide = variable.owner.op(*(x.astype("float64") for x in variable.owner.inputs))
+            if not np.array_equal(*evaluate([variable, wide])):
+                raise InvalidDataError(
+                    f"In '{name}', arithmetic on {quoted(sources)} gives results that do not fit "
+                    f"{variable.dtype}, and PyTensor's backends disagree about those. Convert the "
+                    "data with .astype(int), or write 'or' as |."
+                )
 
 
 def _always_bad(term: Variable, graph: ModelGraph) -> np.ndarray:
