@@ -16,6 +16,7 @@ from pymc_biwls.engine.target import Target
 
 _MAX_ITERATIONS = 100
 _LONGEST_LEAF_STEP = 2.0  # leaves are mostly exponentials, whose linearisation holds no further
+_SPIKE = 10.0  # a fall in log evidence that Laplace's error does not explain
 _BULK_MARGIN = 10.0  # a draw lies its dimension plus this below the mode about once in 100,000
 
 
@@ -63,13 +64,13 @@ def climb(
         moved = None if step @ step < tolerance else _line_search(target, u, step, height)
         mode = Mode(coordinates, metric, height, last_move, is_summit=moved is None)
         visited = [max([*visited, mode], key=lambda found: found.log_evidence)]
+        # A density with no mode, as in a funnel, or under more coefficients than rows and an
+        # unknown sigma, draws the search into a spike that holds no mass. Laplace's evidence tells.
+        if mode.log_evidence < visited[0].log_evidence - _SPIKE:
+            return visited[0]._replace(is_summit=True)
         if moved is None:
             break
         coordinates, last_move = moved, moved - coordinates
-    # A density with no mode, as under more coefficients than rows and an unknown sigma, draws the
-    # search into a spike that holds no mass. Laplace's evidence tells.
-    if mode.log_evidence < visited[0].log_evidence - 10:
-        return visited[0]._replace(is_summit=True)
     if step @ step < 1:
         offset = mode.metric.offset + mode.metric.root @ step[: len(structure.head)]
         return mode._replace(metric=replace(mode.metric, offset=offset))

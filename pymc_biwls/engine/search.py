@@ -24,6 +24,7 @@ _NEAR = 4.0  # sds, within which a mode's own chain goes often
 _PATIENCE = 7  # fruitless scattered starts, for each mode known, after which no more are tried
 _SCOUTING_ROWS = 2000  # enough to show the basins of a taller design
 _BETWEEN = (0.02, 0.1, 0.25, 0.5, 0.75, 0.9, 0.98)  # closer near the ends, for narrow peaks
+_LAST_DIGITS = 1e-15
 _LOST = (FloatingPointError, np.linalg.LinAlgError)  # a climb far from any mass may overflow
 
 
@@ -128,7 +129,7 @@ class _Search:
             self.climb_from(mode.coordinates for mode in scout.modes)
 
     def _add(self, mode: Mode) -> None:
-        if not np.isfinite(mode.log_evidence):
+        if not np.isfinite(mode.log_evidence) or self._is_rounding_error(mode.coordinates):
             return
         is_best = not self.modes or mode.height > self.modes[0].height + _NEGLIGIBLE
         if not (mode.is_summit or is_best):
@@ -152,6 +153,12 @@ class _Search:
                 f"{self._target.structure.label(head[np.argmax(spread)])}, and no chain of this "
                 f"step could weigh them all. Choose priors that single out fewer, or: {USE_NUTS}"
             )
+
+    def _is_rounding_error(self, point: np.ndarray) -> bool:
+        """Whether the last digits decide the height, as they do for a Beta of shape 1e20."""
+        nudges = np.random.default_rng(0).uniform(-_LAST_DIGITS, _LAST_DIGITS, (4, len(point)))
+        heights = np.array([self._target.at(point * (1 + nudge)) for nudge in [0, *nudges]])
+        return bool(np.ptp(heights[np.isfinite(heights)]) > 1)
 
     def _is_one(self, first: Mode, second: Mode) -> bool:
         """Whether one chain with one metric serves both."""

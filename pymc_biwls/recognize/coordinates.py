@@ -20,6 +20,7 @@ from pymc_biwls.structure import Block
 
 _LOCATION_SCALE = {"t", "laplace", "cauchy", "logistic"}
 _NORMAL_UNDER = {"zero_sum_normal": "zerosum", "lognormal": "log"}  # their default transforms
+_CONCENTRATED_UNDER = {"gamma": "log", "invgamma": "log", "beta": "logodds"}
 
 
 class Standardisation(NamedTuple):
@@ -33,6 +34,18 @@ def _shifted(mean: Variable, scale: Variable) -> Standardisation:
     return Standardisation(
         lambda z: mean + scale * z, lambda value: (value - mean) / scale, pt.log(scale)
     )
+
+
+def _concentrated(kind: str, first: Variable, second: Variable) -> Standardisation:
+    """By about the mean and sd of the transformed value, which is near Normal for large shapes."""
+
+    def variance(shape: Variable) -> Variable:
+        return 1 / shape + 0.5 / shape**2  # of the log of a Gamma variable
+
+    if kind == "beta":
+        return _shifted(pt.log(first / second), pt.sqrt(variance(first) + variance(second)))
+    centre = first * second if kind == "gamma" else second / first
+    return _shifted(pt.log(centre), pt.sqrt(variance(first)))
 
 
 def _correlated(mean: Variable, covariance: Variable) -> Standardisation:
@@ -131,7 +144,7 @@ class Coordinates:
         graph, block = self._graph, self.blocks[name]
         value = self.variables[name] = graph.values[name]
         kind, parameters = graph.distributions[name]
-        if graph.transform(name) != _NORMAL_UNDER.get(kind, ""):
+        if graph.transform(name) != (_NORMAL_UNDER | _CONCENTRATED_UNDER).get(kind, ""):
             kind = ""
         elif kind == "lognormal":
             kind = "normal"
@@ -152,7 +165,7 @@ class Coordinates:
             self.standardised.add(name)
             (self._replaced[value],) = self.rewrite([change.to_value(z)])
             self.log_jacobians.append(pt.broadcast_to(change.log_scales, block.shape))
-            if kind in _LOCATION_SCALE:
+            if kind in _LOCATION_SCALE or kind in _CONCENTRATED_UNDER:
                 (self.terms[name],) = self.rewrite([graph.terms[name] + change.log_scales])
                 return
             self.prior_precision[block.span] = 1.0
@@ -173,7 +186,14 @@ class Coordinates:
             return _random_walk(value.type.shape[0], *parameters)
         if kind in _LOCATION_SCALE and self._graph.graphs.roots(parameters[-1]):
             return _shifted(*parameters[-2:])
+        shapes = parameters if kind == "beta" else parameters[:1]
+        if kind in _CONCENTRATED_UNDER and any(map(self._graph.graphs.roots, shapes)):
+            return _concentrated(kind, *(x.astype("float64") for x in parameters))
         return None
+
+    def is_signed(self, name: str) -> bool:
+        """Whether the variable is a coefficient, as a Normal, flat or standardised one is."""
+        return name not in self.terms or name in self.standardised
 
     def given_values(self, point: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """The part of a PyMC point that other steps sample."""

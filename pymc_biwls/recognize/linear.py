@@ -13,6 +13,7 @@ import scipy.sparse as sp
 from pytensor.graph.basic import Apply, Variable
 from pytensor.tensor.elemwise import Elemwise
 
+from pymc_biwls.errors import quoted
 from pymc_biwls.evaluation import constant, operation, pending_nodes, perform
 from pymc_biwls.recognize.coordinates import Coordinates
 from pymc_biwls.recognize.forms import ONE, Form, Term, atoms_of, concatenated, split, total
@@ -64,7 +65,7 @@ class LinearReader:
             block = coordinates.blocks[name]
             numbers = np.arange(block.span.start, block.span.stop) + 1
             self._forms[variable] = Form.of_atoms(atoms_of(ONE, numbers), block.shape)
-            if name not in coordinates.terms or name in coordinates.standardised:
+            if coordinates.is_signed(name):
                 self._signed[variable] = frozenset([variable])
 
     def is_sampled(self, variable: Variable) -> bool:
@@ -249,8 +250,12 @@ class LinearReader:
         self._curved.add(result)
         signed = [self._signed[x] for x in operands if self._signed.get(x)]
         if len(signed) > 1:
-            kind = ProductOfCoefficients if len(set(signed)) > 1 else NotLinear
-            raise kind(operation(result))
+            # One number times a residual, as a skewness is, has no mirror image.
+            is_shape = len(operands) == 2 and any(form.size == 1 for form in forms)
+            if len(set(signed)) == 1 or (is_shape and any(form.offset.ndim for form in forms)):
+                raise NotLinear(operation(result))
+            names = quoted(sorted(x.name for variables in signed for x in variables))
+            raise ProductOfCoefficients(f"{operation(result)} ({names})")
 
         def rank(position: int) -> tuple[bool, int]:
             variable = operands[position]
