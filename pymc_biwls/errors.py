@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 USE_NUTS = "Sample this model with pm.sample(), without step=."
+_LISTED = 8
 
 
 class UnsupportedModelError(ValueError):
@@ -22,10 +23,21 @@ class NoFiniteStart(InvalidDataError):
     """A search had nowhere to begin. Users get an error that names the cause instead."""
 
 
+def listed(names: Iterable[str]) -> str:
+    """For a message, the first few of many."""
+    names = list(dict.fromkeys(names))
+    return ", ".join(names[:_LISTED]) + f" and {len(names) - _LISTED} more" * (len(names) > _LISTED)
+
+
 def quoted(names: Iterable[str]) -> str:
-    """Names for a message, the first few of many."""
-    listed = [f"'{name}'" for name in dict.fromkeys(names)]
-    return ", ".join(listed[:8] + ["..."] * (len(listed) > 8))
+    return listed(f"'{name}'" for name in names)
+
+
+def too_wide(name: str, count: int, limit: int) -> UnsupportedModelError:
+    return UnsupportedModelError(
+        f"'{name}' has {count:,} dense coefficients, and the limit is {limit:,}. Pass indicator "
+        "columns as an index or a sparse matrix, or sample with NUTS."
+    )
 
 
 @contextmanager

@@ -6,7 +6,6 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
-import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.compile import SharedVariable
 from pytensor.compile.builders import OpFromGraph
@@ -21,27 +20,27 @@ from pytensor.sparse import SparseTensorType
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce, Elemwise
 
-from pymc_biwls.native.internals import stored_value
+from pymc_biwls.compat import ops, stored_value
 
 _MOST_OPERANDS = 31  # of one NumPy call
 
 # The linker would loop over these in Python, at a hundred times NumPy's cost for each number.
 _WHOLE_ARRAY_FORMS: dict[type, Callable[..., Variable]] = {
-    ps.Softplus: lambda x: pt.maximum(x, 0) + pt.log1p(pt.exp(-abs(x))),
-    ps.Log1mexp: lambda x: pt.switch(x < -0.7, pt.log1p(-pt.exp(x)), pt.log(-pt.expm1(x))),
-    ps.Second: lambda first, second: pt.switch(np.array(False), first.astype(second.dtype), second),
-    ps.Clip: lambda x, low, high: pt.switch(x < low, low, pt.switch(x > high, high, x)),
+    ops.Softplus: lambda x: pt.maximum(x, 0) + pt.log1p(pt.exp(-abs(x))),
+    ops.Log1mexp: lambda x: pt.switch(x < -0.7, pt.log1p(-pt.exp(x)), pt.log(-pt.expm1(x))),
+    ops.Second: lambda first, second: pt.switch(
+        np.array(False), first.astype(second.dtype), second
+    ),
+    ops.Clip: lambda x, low, high: pt.switch(x < low, low, pt.switch(x > high, high, x)),
 }
 
 
-def operation(variable: Variable) -> str:
-    """The class name of the operation that makes `variable`, inside any Elemwise or Blockwise."""
-    if variable.owner is None:
-        return ""
-    op = variable.owner.op
+def operation(variable: Variable) -> type:
+    """The class of the operation that makes `variable`, inside any Elemwise or Blockwise."""
+    op = variable.owner and variable.owner.op
     if isinstance(op, Elemwise):
-        return type(op.scalar_op).__name__
-    return type(op.core_op if isinstance(op, Blockwise) else op).__name__
+        return type(op.scalar_op)
+    return type(op.core_op if isinstance(op, Blockwise) else op)
 
 
 def pending_nodes(outputs: Sequence[Variable], done: Container[Variable]) -> list[Apply]:
@@ -92,7 +91,7 @@ def runnable(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
     """A copy of `node`, respelled if it is one of the two that the Python linker cannot run."""
     if isinstance(node.op, CAReduce) and not inputs[0].ndim:
         return [inputs[0].astype(node.out.dtype)]
-    if operation(node.outputs[0]) in ("Add", "Mul") and len(inputs) > _MOST_OPERANDS:
+    if operation(node.outputs[0]) in (ops.Add, ops.Mul) and len(inputs) > _MOST_OPERANDS:
         return [reduce(node.op, (x.astype(node.out.dtype) for x in inputs))]
     return copied(node, inputs)
 
@@ -145,7 +144,7 @@ def constant(variable: Variable) -> Any:
         return variable.data
     if isinstance(variable, SharedVariable):
         return stored_value(variable)
-    if operation(variable) == "DimShuffle":  # by far the commonest, and it needs no linker
+    if operation(variable) is ops.DimShuffle:  # by far the commonest, and it needs no linker
         return perform(variable.owner, [constant(variable.owner.inputs[0])])
     return evaluate([variable])[0]
 
@@ -189,15 +188,21 @@ class BatchEvaluator:
 
 def _takes_an_extra_axis(variable: Variable) -> bool:
     """Sparse matrices have two axes, and the others' shapes or branches depend on values."""
-    name = operation(variable)
-    is_masked = name.startswith("Advanced") and any(
+    kind = operation(variable)
+    is_masked = kind in (ops.AdvancedSubtensor, ops.AdvancedIncSubtensor) and any(
         getattr(x.type, "dtype", "") == "bool" for x in variable.owner.inputs
     )
-    is_uneven = is_masked or name in ("IfElse", "Nonzero", "Unique", "Scan")
+    is_uneven = is_masked or kind in (ops.IfElse, ops.Nonzero, ops.Unique, ops.Scan)
     return not (is_uneven or isinstance(variable.type, SparseTensorType))
 
 
 def _is_ragged(variable: Variable) -> bool:
     """Whether a length or a slice's bound differs from one draw to the next."""
     is_batched = variable.owner is not None and isinstance(variable.owner.op, Blockwise)
-    return is_batched and operation(variable) in ("Subtensor", "ARange", "Alloc", "Repeat", "Split")
+    return is_batched and operation(variable) in (
+        ops.Subtensor,
+        ops.ARange,
+        ops.Alloc,
+        ops.Repeat,
+        ops.Split,
+    )

@@ -1,5 +1,6 @@
 """What was found in a model, in words."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -8,13 +9,9 @@ import numpy as np
 import pandas as pd
 
 from pymc_biwls.bambi_models import pymc_model
-from pymc_biwls.errors import UnsupportedModelError
+from pymc_biwls.errors import UnsupportedModelError, listed
 from pymc_biwls.recognize.reader import Recognition, recognize
-from pymc_biwls.structure import Structure
-
-_LIKELIHOOD_COLUMNS = ["likelihood", "family", "link", "rows", "rows in a pass", "terms"]
-_VARIABLE_COLUMNS = ["variable", "size", "taken", "role"]
-_LISTED = 8
+from pymc_biwls.regression import Regression
 
 
 @dataclass(frozen=True, repr=False)
@@ -66,65 +63,56 @@ def explain(model: Any = None) -> Explanation:
     except UnsupportedModelError as refusal:
         refused = [(rv.name, None, False, "the model is refused") for rv in model.free_RVs]
         return _explanation([], refused, [str(refusal)])
-    structure, graph = recognition.structure, recognition.graph
-    likelihoods = [(*row, _terms(recognition, row[0])) for row in _likelihoods(structure)]
+    regression, graph = recognition.regression, recognition.graph
+    likelihoods = [(*row, _terms(recognition, row[0])) for row in _likelihoods(regression)]
     variables = [
         (
             name,
-            graph.graphs.size(value),
-            name in structure.blocks,
-            recognition.left_out.get(name) or _role(structure, name),
+            graph.inspector.size(value),
+            name in regression.structure.blocks,
+            recognition.left_out.get(name) or _role(regression, name),
         )
         for name, value in graph.values.items()
     ]
     return _explanation(likelihoods, variables, list(recognition.unread.values()))
 
 
-def _likelihoods(structure: Structure) -> list[tuple[str, str, str, int, int]]:
-    """Name, family, link, rows and rows in a pass. One likelihood may be read in several parts."""
-    found = []
-    for name, group in groupby(structure.likelihoods, key=lambda likelihood: likelihood.name):
-        (_, family, _), *_ = parts = list(group)
-        rows = sum(x.design.model_rows for x in parts), sum(x.design.rows for x in parts)
-        found.append((name, family.name, family.link, *rows))
-    return found
+def _likelihoods(regression: Regression) -> Iterator[tuple[str, str, str, int]]:
+    """Name, family, link and rows. One likelihood may be read in several parts."""
+    for name, group in groupby(regression.likelihoods, key=lambda likelihood: likelihood.name):
+        parts = list(group)
+        yield name, parts[0].family.name, parts[0].family.link, sum(x.rows for x in parts)
 
 
 def _explanation(likelihoods: list, variables: list, notes: list[str]) -> Explanation:
-    return Explanation(
-        pd.DataFrame(likelihoods, columns=_LIKELIHOOD_COLUMNS),
-        pd.DataFrame(variables, columns=_VARIABLE_COLUMNS),
-        notes,
-    )
+    first = pd.DataFrame(likelihoods, columns=["likelihood", "family", "link", "rows", "terms"])
+    second = pd.DataFrame(variables, columns=["variable", "size", "taken", "role"])
+    return Explanation(first, second, notes)
 
 
 def summary_line(recognition: Recognition) -> str:
     """The explanation in one line, for the log."""
     found = ", ".join(
         f"{name} ~ {family} ({link} link, {rows:,} rows)"
-        for name, family, link, rows, _ in _likelihoods(recognition.structure)
+        for name, family, link, rows in _likelihoods(recognition.regression)
     )
-    parts = [found, f"takes {_listed(list(recognition.structure.blocks))}"]
+    parts = [found, f"takes {listed(recognition.coordinates.blocks)}"]
     parts += [f"leaves {name} to PyMC (it {why})" for name, why in recognition.left_out.items()]
     return "BIWLSMetropolis: " + "; ".join([*parts, *recognition.unread.values()])
 
 
-def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
-    return ", ".join(names[:_LISTED]) + more
-
-
 def _terms(recognition: Recognition, likelihood: str) -> str:
     graph = recognition.graph
-    roots = graph.graphs.roots(graph.terms[likelihood])
-    return _listed([name for name, value in graph.values.items() if value in roots])
+    roots = graph.inspector.roots(graph.terms[likelihood])
+    return listed([name for name, value in graph.values.items() if value in roots])
 
 
-def _role(structure: Structure, name: str) -> str:
+def _role(regression: Regression, name: str) -> str:
+    structure = regression.structure
     members = np.arange(structure.size)[structure.blocks[name].span]
     if np.isin(members, structure.effects.coordinate).any():
         return "effects"
     if np.isin(members, structure.drivers).any():
         return "scale or other non-linear parameter"
-    is_in_design = structure.mixing[:, members].nnz
+    is_in_design = regression.mixing[:, members].nnz
     return "coefficients or dispersion" if is_in_design else "parameter of a prior"

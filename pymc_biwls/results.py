@@ -2,19 +2,19 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pymc as pm
 from arviz_base import dict_to_dataset
-from pymc.backends.arviz import DataTreeConverter
-from pymc.util import get_default_varnames
 from pytensor.graph.basic import Variable
 from xarray import DataTree
 
-from pymc_biwls.engine.batch import STATISTICS, Batch
+from pymc_biwls.compat import DataTreeConverter, get_default_varnames
 from pymc_biwls.evaluation import BatchEvaluator
-from pymc_biwls.sampler import Sampler, log
+from pymc_biwls.mcmc.batch import STATISTICS, Batch
+from pymc_biwls.posterior import Posterior, log
 
 _BATCH_NUMBERS = 2**21
 
@@ -49,31 +49,31 @@ class Results:
 
     def __init__(
         self,
-        sampler: Sampler,
+        posterior: Posterior,
         var_names: Sequence[str] | None,
         tune: int,
-        keeps_tuning: bool,
+        discards_tuning: bool,
         idata_kwargs: dict[str, Any],
     ) -> None:
-        self._sampler, self._model, self._tune = sampler, sampler.recognition.graph.model, tune
-        settings = {"save_warmup": keeps_tuning, **idata_kwargs}
+        self._source, self._model, self._tune = posterior, posterior.graph.model, tune
+        settings = {"save_warmup": not discards_tuning, **idata_kwargs}
         self._densities = {x: settings.pop(x, False) for x in ("log_likelihood", "log_prior")}
         self._converter = DataTreeConverter(prior={}, model=self._model, **settings)
-        self.first = 0 if keeps_tuning else tune
+        self._first = tune if discards_tuning else 0
         variables = _recorded_variables(self._model, var_names)
-        names = get_default_varnames(
-            [x.name for x in variables], self._converter.include_transformed
-        )
+        with_transformed = self._converter.include_transformed
+        names = get_default_varnames([x.name for x in variables], with_transformed)
         self._variables = [x for x in variables if x.name in names]
+
+    def record(self, draws: int) -> ChainRecord:
+        return ChainRecord(self._source.layout.structure.size, self._first, self._tune + draws)
 
     def arrays(self, records: list[ChainRecord]) -> dict[str, dict[str, np.ndarray]]:
         """The posterior and the sample stats, each variable as (chain, draw, ...)."""
         records, stop = _largest_rectangle(records, self._tune)
-        chains = [record.coordinates[: stop - self.first] for record in records]
-        table = np.array([record.statistics[: stop - self.first] for record in records])
-        stats = {
-            name: table[..., k].astype(kind) for k, (name, kind) in enumerate(STATISTICS.items())
-        }
+        chains = [record.coordinates[: stop - self._first] for record in records]
+        table = np.array([record.statistics[: stop - self._first] for record in records])
+        stats = {x: table[..., k].astype(STATISTICS[x]) for k, x in enumerate(STATISTICS)}
         return {"posterior": self._posterior(chains), "sample_stats": stats}
 
     def _posterior(self, chains: list[np.ndarray]) -> dict[str, np.ndarray]:
@@ -96,7 +96,7 @@ class Results:
         if not variables:
             return {}
         with suppress(Exception):
-            inputs, outputs = self._sampler.recognition.graph.as_tensors(variables)
+            inputs, outputs = self._source.graph.as_tensors(variables)
             batched = BatchEvaluator(inputs, [], outputs, stabilise=is_derived)
             return self._collected(variables, chains, batched, is_derived)
         inputs = self._model.value_vars
@@ -113,15 +113,13 @@ class Results:
     def _collected(
         self, variables: list[Variable], chains: list[np.ndarray], compute: Callable, has_rows: bool
     ) -> dict[str, np.ndarray]:
-        structure, arrays = self._sampler.structure, {}
+        layout, arrays = self._source.layout, {}
         # A small Deterministic may still pass through every row.
-        numbers = structure.size + has_rows * sum(
-            x.design.model_rows for x in structure.likelihoods
-        )
-        size = 1 + _BATCH_NUMBERS // numbers
+        rows = has_rows * sum(part.design.model_rows for part in layout.parts)
+        size = 1 + _BATCH_NUMBERS // (layout.structure.size + rows)
         for number, chain in enumerate(chains):
             for start in range(0, len(chain), size):
-                values = self._sampler.coordinates.to_values(chain[start : start + size], {})
+                values = self._source.coordinates.to_values(chain[start : start + size], {})
                 for variable, result in zip(variables, compute(*values.values()), strict=True):
                     if variable.name not in arrays:
                         shape = np.shape(result)[np.ndim(result) - variable.ndim :]
@@ -131,8 +129,9 @@ class Results:
         return arrays
 
     def to_datatree(self, arrays: dict[str, dict[str, np.ndarray]], seconds: float) -> DataTree:
-        converter, split, groups = self._converter, self._tune - self.first, {}
+        converter, split, groups = self._converter, self._tune - self._first, {}
         attrs = {"sampling_time": seconds, "tuning_steps": self._tune}
+        dataset = partial(dict_to_dataset, inference_library=pm, attrs=attrs)
         parts = [("", slice(split, None))] + [("warmup_", slice(split))] * (split > 0)
         for prefix, rows in parts[: 1 + converter.save_warmup]:
             for group, variables in arrays.items():
@@ -140,9 +139,9 @@ class Results:
                 dims = converter.dims if group == "posterior" else None
                 labels = {"coords": converter.coords, "dims": dims}
                 with keeping_the_draws("label their axes with the model's coords and dims"):
-                    groups[prefix + group] = _dataset(draws, attrs, **labels)
+                    groups[prefix + group] = dataset(draws, **labels)
                 if prefix + group not in groups:
-                    groups[prefix + group] = _dataset(draws, attrs)
+                    groups[prefix + group] = dataset(draws)
         with keeping_the_draws("add the model's data to them"):
             groups["observed_data"] = converter.observed_data_to_xarray()
             groups["constant_data"] = converter.constant_data_to_xarray()
@@ -154,10 +153,6 @@ class Results:
                     compute = getattr(pm.stats, f"compute_{name}")
                     compute(idata, var_names=names, model=self._model, progressbar=False)
         return idata
-
-
-def _dataset(draws: dict[str, np.ndarray], attrs: dict[str, Any], **labels: Any) -> Any:
-    return dict_to_dataset(draws, inference_library=pm, attrs=attrs, **labels)
 
 
 def _recorded_variables(model: pm.Model, var_names: Sequence[str] | None) -> list[Variable]:

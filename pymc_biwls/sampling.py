@@ -10,19 +10,18 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
-from pymc.initial_point import make_initial_point_fns_per_chain
-from pymc.stats.convergence import log_warnings, run_convergence_checks
-from pymc.util import get_random_generator
 from rich.progress import MofNCompleteColumn, Progress
 from xarray import DataTree
 
+from pymc_biwls import compat
 from pymc_biwls.bambi_models import is_bambi, is_from_bambi, pymc_model, recorded_names
-from pymc_biwls.native.internals import as_bambi_fit, default_cores
+from pymc_biwls.chain import Chain, stuck_message
 from pymc_biwls.native.routine import Halt
+from pymc_biwls.posterior import PointType, Posterior, Proposal, log, one_blas_thread
 from pymc_biwls.results import ChainRecord, Results, keeping_the_draws
-from pymc_biwls.run import Run, stuck_message
-from pymc_biwls.sampler import PointType, Proposal, Sampler, log, one_blas_thread
 from pymc_biwls.step import BIWLSMetropolis
+
+Beginning = tuple[PointType, np.random.Generator]
 
 _GRACE = 0.4  # seconds for which Ctrl-C waits for a chain that is inside a library's long call
 _CENTRED_INTERCEPT = (
@@ -75,13 +74,9 @@ def sample(
     DataTree
         With the groups, coordinates and dimensions that `pm.sample` gives.
     """
-    for name, value, least in [
-        ("draws", draws, 1),
-        ("tune", tune, 0),
-        ("chains", chains, 1),
-        ("cores", cores, 1),
-    ]:
-        if value is not None and value < least:
+    counts = {"tune": tune, "chains": chains, "cores": cores}
+    for name, value in {"draws": draws, **counts}.items():
+        if value is not None and value < (least := int(name != "tune")):
             raise ValueError(f"{name} must be at least {least}, not {value}.")
     bambi_model, model = model if is_bambi(model) else None, pymc_model(model)
     if bambi_model is not None:
@@ -90,25 +85,18 @@ def sample(
     elif is_from_bambi(model):
         warnings.warn(_CENTRED_INTERCEPT, stacklevel=2)
 
-    shared = {"tune": tune, "chains": chains, "cores": cores}
-    cores, tune = cores or default_cores(), tune or 0
-    chains = chains or max(2, cores)
-    starts = None
+    cores, tune = cores or compat.default_cores(), tune or 0
+    chains, starts = chains or max(2, cores), None
     if initvals is not None:
-        starts = make_initial_point_fns_per_chain(
+        starts = compat.make_initial_point_fns_per_chain(
             model=model, overrides=initvals, jitter_rvs=set(), chains=chains
         )
     with _silenced(quiet):
-        step = BIWLSMetropolis(
-            proposal=proposal,
-            target_accept=target_accept,
-            model=model,
-            initial_point=starts and starts[0](0),
-        )
-        sampler = step.sampler
-        if needs := [*sampler.coordinates.given, *(f"{name}=" for name in kwargs)]:
-            needed = ", ".join(needs)
-            log.warning(f"Sampling through pm.sample, which is slower, for the sake of {needed}.")
+        options: Any = {"proposal": proposal, "target_accept": target_accept, "model": model}
+        step = BIWLSMetropolis(initial_point=starts and starts[0](0), **options)
+        posterior = step.posterior
+        if needs := ", ".join([*posterior.coordinates.given, *(f"{x}=" for x in kwargs)]):
+            log.warning(f"Sampling through pm.sample, which is slower, for the sake of {needs}.")
             idata = pm.sample(
                 draws,
                 step=step,
@@ -121,37 +109,34 @@ def sample(
                 compute_convergence_checks=compute_convergence_checks,
                 idata_kwargs=idata_kwargs,
                 model=model,
-                **shared,
+                **counts,
                 **kwargs,
             )
         else:
-            results = Results(
-                sampler, var_names, tune, not discard_tuned_samples, idata_kwargs or {}
-            )
-            # The same use of the seed as in pm.sample, so that the interfaces give the same draws
-            rngs = get_random_generator(random_seed).spawn(chains)
-            seeds = [rng.integers(2**30) for rng in rngs]
-            points = [sampler.initial_point] * chains
-            if starts:
-                points = [start(seed) for start, seed in zip(starts, seeds, strict=True)]
-            size, began = sampler.structure.size, time.perf_counter()
-            records = [ChainRecord(size, results.first, tune + draws) for _ in range(chains)]
-            _run_chains(sampler, points, rngs, records, tune, cores, progressbar and not quiet)
-            arrays = results.arrays(records)
-            idata = results.to_datatree(
-                arrays, time.perf_counter() - began + sampler.search_seconds
-            )
+            results = Results(posterior, var_names, tune, discard_tuned_samples, idata_kwargs or {})
+            began = time.perf_counter() - posterior.search_seconds
+            records = [results.record(draws) for _ in range(chains)]
+            beginnings = list(_beginnings(posterior, starts, random_seed, chains))
+            _run_chains(posterior, beginnings, records, tune, cores, progressbar and not quiet)
+            idata = results.to_datatree(results.arrays(records), time.perf_counter() - began)
             for accepted in np.asarray(idata["sample_stats/accepted"]):
                 if message := stuck_message(accepted.sum(), len(accepted), proposal):
                     log.warning(message)
             if compute_convergence_checks:
                 with keeping_the_draws("check their convergence"):
-                    findings = run_convergence_checks(idata, model)
-                    log_warnings([] if quiet else findings)
+                    findings = compat.run_convergence_checks(idata, model)
+                    compat.log_warnings([] if quiet else findings)
     if bambi_model is not None:
         with keeping_the_draws("give them Bambi's form, so the intercept is still centred"):
-            idata = as_bambi_fit(bambi_model, idata, *tidying)
+            idata = compat.as_bambi_fit(bambi_model, idata, *tidying)
     return idata
+
+
+def _beginnings(posterior: Posterior, starts: Any, seed: Any, chains: int) -> Iterator[Beginning]:
+    """With the same use of the seed as in pm.sample, so that the interfaces give the same draws."""
+    for number, rng in enumerate(compat.get_random_generator(seed).spawn(chains)):
+        own_seed = rng.integers(2**30)
+        yield starts[number](own_seed) if starts else posterior.initial_point, rng
 
 
 @contextmanager
@@ -166,9 +151,8 @@ def _silenced(is_quiet: bool) -> Iterator[None]:
 
 
 def _run_chains(
-    sampler: Sampler,
-    points: Sequence[PointType],
-    rngs: Sequence[np.random.Generator],
+    posterior: Posterior,
+    beginnings: Sequence[Beginning],
     records: list[ChainRecord],
     tune: int,
     cores: int,
@@ -184,14 +168,14 @@ def _run_chains(
         record = records[number]
         task = progress.add_task(f"Chain {number}", total=record.total)
         spare = helpers if cores >= 2 * len(records) else None
-        run = Run(sampler, points[number], rngs[number], spare, halt)
-        run.disperse()
-        for batch in run.warm_up(tune):
+        chain = Chain(posterior, *beginnings[number], spare, halt)
+        chain.disperse()
+        for batch in chain.warm_up(tune):
             record.add(batch)
             progress.update(task, completed=record.made)
-        troubles.add(run.trouble)
+        troubles.add(chain.trouble)
         while record.made < record.total:
-            record.add(run.draw(record.total - record.made))
+            record.add(chain.draw(record.total - record.made))
             progress.update(task, completed=record.made)
 
     with one_blas_thread(), progress if shows_progress else nullcontext():

@@ -1,5 +1,6 @@
 """The sampler as a step method for `pm.sample`."""
 
+import io
 import pickle
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -8,27 +9,23 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from pymc.stats.convergence import SamplerWarning, WarningType
-from pymc.step_methods.compound import BlockedStep, StepMethodState
-from pymc.step_methods.state import dataclass_state
-from pymc.util import get_random_generator, get_value_vars_from_user_vars
 from pytensor.graph.basic import Variable
 from rich.progress import TextColumn
 from rich.table import Column
 
+from pymc_biwls import compat
 from pymc_biwls.bambi_models import pymc_model
-from pymc_biwls.engine.batch import STATISTICS, Batch
-from pymc_biwls.explanation import summary_line
-from pymc_biwls.run import Run, stuck_message
-from pymc_biwls.sampler import Options, PointType, Proposal, Sampler, log, one_blas_thread
+from pymc_biwls.chain import Chain, stuck_message
+from pymc_biwls.mcmc.batch import STATISTICS, Batch
+from pymc_biwls.posterior import Options, PointType, Posterior, Proposal, log, one_blas_thread
 
 Draw = tuple[dict[str, np.ndarray], dict[str, Any]]
 
 _LEAST_BETWEEN_WARM_UPS = 25  # tuning draws, in which the other steps move
 
 
-@dataclass_state
-class BIWLSMetropolisState(StepMethodState):
+@compat.dataclass_state
+class BIWLSMetropolisState(compat.StepMethodState):
     tune: bool
     snapshot: bytes
 
@@ -39,7 +36,6 @@ class Progress:
 
     tune: int = 0
     draws: int = 0
-    is_planned: bool = False
     calls: int = 0
     accepted: float = 0.0
     next_warm_up: int = _LEAST_BETWEEN_WARM_UPS
@@ -49,7 +45,7 @@ class Progress:
     trouble: str | None = None
 
 
-class BIWLSMetropolis(BlockedStep):
+class BIWLSMetropolis(compat.BlockedStep):
     """Metropolis-Hastings for regression models, with Gamerman's IWLS proposal.
 
     The step reads the design, outcomes and priors from the model's graph, and samples the
@@ -89,7 +85,7 @@ class BIWLSMetropolis(BlockedStep):
     name = "biwls_metropolis"
     stats_dtypes_shapes: dict[str, tuple] = {
         **{name: (dtype, []) for name, dtype in STATISTICS.items()},
-        "warning": (SamplerWarning, None),
+        "warning": (compat.SamplerWarning, None),
     }
     _state_class = BIWLSMetropolisState
 
@@ -112,76 +108,83 @@ class BIWLSMetropolis(BlockedStep):
         initial_point: PointType | None = None,
         compile_kwargs: dict | None = None,
     ) -> None:
+        if compile_kwargs:
+            raise ValueError("BIWLSMetropolis always compiles with Numba: drop compile_kwargs=.")
         self._model = pymc_model(model)
         names = None
         if vars is not None:
-            values = get_value_vars_from_user_vars(vars, self._model)
+            values = compat.get_value_vars_from_user_vars(vars, self._model)
             names = [self._model.values_to_rvs[value].name for value in values]
         self._options = Options(names, proposal, target_accept, initial_point)
         self._start_at_mode = start_at_mode
-        self._sampler: Sampler | None = None
-        self._run: Run | None = None
-        self._progress, self.tune, self.rng = Progress(), False, get_random_generator(rng)
-        log.info(summary_line(self.sampler.recognition))
+        self._posterior: Posterior | None = None
+        self._chain: Chain | None = None
+        self._progress, self.tune, self.rng = Progress(), False, compat.get_random_generator(rng)
+        log.info(self.posterior.summary)
         # The step warms up for as long as it needs whatever `tune` is, so alone it asks for none.
-        self.default_tune_steps = None if self.sampler.coordinates.given else 0
+        self.default_tune_steps = None if self.posterior.coordinates.given else 0
 
     @property
-    def sampler(self) -> Sampler:
+    def posterior(self) -> Posterior:
         """The model as read, read again if `pm.set_data` has changed it."""
-        if self._sampler is None or self._sampler.data.is_replaced():
-            self._sampler = self._run = None  # frees the old design first
-            sampler = self._sampler = Sampler(self._model, self._options)
-            # One draw now, or each forked worker would compile what a chain first needs.
-            Run(sampler, sampler.initial_point, np.random.default_rng(0)).draw(1)
-        return self._sampler
+        if self._posterior is None or self._posterior.data.is_replaced():
+            self._posterior = self._chain = None  # frees the old design first
+            self._posterior, self._is_primed = Posterior(self._model, self._options), False
+        return self._posterior
 
-    def _checked_sampler(self) -> Sampler:
+    def _checked_posterior(self) -> Posterior:
         """The same, after a look at every array, which is too slow for each draw of a chain."""
-        if self.sampler.data.is_edited():
-            self._sampler = None
-        return self.sampler
+        if self.posterior.data.is_edited():
+            self._posterior = None
+        return self.posterior
 
     @property
     def vars(self) -> list[Variable]:
-        # pm.sample asks for these before it starts workers, so new data are read and checked once.
-        return self._checked_sampler().value_variables
+        # pm.sample asks for these before it starts workers. So new data are read and checked once,
+        # and after one draw here no worker has to compile what a chain needs.
+        posterior = self._checked_posterior()
+        if not self._is_primed:
+            Chain(posterior, posterior.initial_point, np.random.default_rng(0)).draw(1)
+            self._is_primed = True
+        return [posterior.graph.value_variables[name] for name in posterior.coordinates.blocks]
 
     @property
     def snapshot(self) -> bytes:
         """All that the chain's next draws depend on, for PyMC's `sampling_state`."""
-        return pickle.dumps((self._progress, self._run and self._run.memory))
+        model, file = {id(self.posterior): 0, id(self.posterior.layout): 1}, io.BytesIO()
+
+        class WithoutTheModel(pickle.Pickler):
+            def persistent_id(self, part: Any) -> int | None:
+                return model.get(id(part))
+
+        WithoutTheModel(file).dump((self._progress, self._chain))
+        return file.getvalue()
 
     @snapshot.setter
     def snapshot(self, snapshot: bytes) -> None:
-        sampler, self._run = self.sampler, None
-        self._progress, memory = pickle.loads(snapshot)
-        if memory is not None:
-            self._run = Run(sampler, sampler.initial_point, np.random.default_rng(0))
-            self._run.memory = memory
+        class WithTheModel(pickle.Unpickler):
+            persistent_load = (self.posterior, self.posterior.layout).__getitem__  # type: ignore
 
-    def __getstate__(self) -> dict[str, Any]:
-        # A run's routines hold addresses of this process.
-        return self.__dict__ | {"_run": None}
+        self._progress, self._chain = WithTheModel(io.BytesIO(snapshot)).load()
 
     def setup_chain(self, rng: np.random.Generator, tune: int, draws: int) -> None:
         super().setup_chain(rng, tune, draws)
-        self.tune, self._progress, self._run = tune > 0, Progress(tune, draws, True), None
+        self.tune, self._progress, self._chain = tune > 0, Progress(tune, draws), None
 
     def step(self, point: PointType) -> tuple[dict[str, np.ndarray], list[dict[str, Any]]]:
         """Make one draw from `point`, which is left unchanged."""
         progress = self._progress
         left = progress.tune + progress.draws - progress.calls
-        sampler = self.sampler if left > 0 and progress.calls else self._checked_sampler()
-        if self._run is None:
-            self._run = self._begin(point)
+        posterior = self.posterior if left > 0 and progress.calls else self._checked_posterior()
+        if self._chain is None:
+            self._chain = self._begin(point)
         elif self._fingerprint(point) != progress.left_at:
-            self._resume(self._run, point)
+            self._resume(self._chain, point)
         if not progress.ahead:
             # While nothing else moves, draws are made ahead, many to a call of compiled code.
-            is_textbook = sampler.options.proposal == "gamerman"
+            is_textbook = posterior.options.proposal == "gamerman"
             with one_blas_thread() if is_textbook else nullcontext():
-                self._queue(self._run, self._run.draw(1 if self._run.given else left))
+                self._queue(self._chain, self._chain.draw(1 if self._chain.given else left))
         values, stats = progress.ahead.popleft()
         point = {**point, **values}
         progress.left_at = self._fingerprint(point)
@@ -192,59 +195,60 @@ class BIWLSMetropolis(BlockedStep):
             progress.accepted += stats["accepted"]
             message, progress.trouble = progress.trouble, None
         if left == 1:
-            proposal = sampler.options.proposal
+            proposal = posterior.options.proposal
             message = stuck_message(progress.accepted, progress.draws, proposal) or message
         if message:
-            stats["warning"] = SamplerWarning(WarningType.BAD_ACCEPTANCE, message, "warn")
+            stats["warning"] = compat.SamplerWarning(
+                compat.WarningType.BAD_ACCEPTANCE, message, "warn"
+            )
         return point, [stats]
 
     @staticmethod
     def _fingerprint(point: PointType) -> list[bytes]:
         return [np.asarray(value).tobytes() for value in point.values()]
 
-    def _begin(self, point: PointType) -> Run:
+    def _begin(self, point: PointType) -> Chain:
         progress = self._progress
         progress.ahead.clear()
-        is_at_mode = progress.is_planned and not progress.calls and self._start_at_mode
+        is_at_mode = (
+            progress.tune + progress.draws > 0 and not progress.calls and self._start_at_mode
+        )
         with one_blas_thread():
-            run = Run(self.sampler, point, self.rng)
-            run.disperse()
-            is_seen = is_at_mode and not run.given
-            for batch in run.warm_up(progress.tune * is_seen):
-                self._queue(run, batch)
+            chain = Chain(self.posterior, point, self.rng)
+            chain.disperse()
+            is_seen = is_at_mode and not chain.given
+            for batch in chain.warm_up(progress.tune * is_seen):
+                self._queue(chain, batch)
             if not is_at_mode:
-                if not np.isfinite(run.move_to(point)):
+                if not np.isfinite(chain.move_to(point)):
                     raise ValueError(
                         "The log density is not finite at the point given to the step."
                     )
-                run.approach()
-        progress.trouble = run.trouble
-        return run
+                chain.approach()
+        progress.trouble = chain.trouble
+        return chain
 
-    def _resume(self, run: Run, point: PointType) -> None:
+    def _resume(self, chain: Chain, point: PointType) -> None:
         """Another step, or the caller, has moved: anything drawn ahead is void."""
         progress = self._progress
         progress.ahead.clear()
-        run.move_to(point)
-        if not run.given:
-            run.approach()
+        chain.move_to(point)
+        if not chain.given:
+            chain.approach()
         elif self.tune and progress.calls >= progress.next_warm_up:
             # The conditional posterior changes while the other steps find their way.
             latest = min(3 * progress.calls, progress.tune - _LEAST_BETWEEN_WARM_UPS)
             progress.next_warm_up = max(progress.calls + _LEAST_BETWEEN_WARM_UPS, latest)
             with one_blas_thread():
-                run.approach()
-                deque(run.warm_up(), maxlen=0)
-            progress.trouble = run.trouble
+                chain.approach()
+                deque(chain.warm_up(), maxlen=0)
+            progress.trouble = chain.trouble
 
-    def _queue(self, run: Run, batch: Batch) -> None:
-        values = self.sampler.coordinates.to_values(batch.coordinates, run.given)
-        statistics = zip(*(batch.statistic(name).tolist() for name in STATISTICS), strict=True)
-        for row, stats in enumerate(statistics):
-            point = {name: draws[row, ...] for name, draws in values.items()}
-            self._progress.ahead.append(
-                (point, dict(zip(STATISTICS, stats, strict=True), warning=None))
-            )
+    def _queue(self, chain: Chain, batch: Batch) -> None:
+        points = self.posterior.coordinates.to_points(batch.coordinates, chain.given)
+        rows = zip(*(batch.statistic(name).tolist() for name in STATISTICS), strict=True)
+        stats = (dict(zip(STATISTICS, row, strict=True), warning=None) for row in rows)
+        self._progress.ahead.extend(zip(points, stats, strict=True))
 
     @staticmethod
     def _progressbar_config(n_chains: int = 1) -> tuple[list, dict]:

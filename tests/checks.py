@@ -12,8 +12,10 @@ from scipy.special import logsumexp
 
 import pymc_biwls
 from pymc_biwls import BIWLSMetropolis
-from pymc_biwls.engine.target import Target
+from pymc_biwls.density.density import Density
 from pymc_biwls.evaluation import evaluate
+from pymc_biwls.geometry.whitening import Whitened
+from pymc_biwls.recognize import assembly
 
 Z_LIMIT = 4.5  # about one false alarm in 150,000 comparisons
 QUIET = {"progressbar": False, "compute_convergence_checks": False}
@@ -94,10 +96,10 @@ def assert_same_posterior(first, second):
 
 def assert_read_exactly(model, spread=0.7, vars=None):
     """The target is the model's log density up to a constant, and its gradient is right."""
-    sampler = BIWLSMetropolis(vars, model=model).sampler
-    coordinates, size = sampler.coordinates, sampler.structure.size
-    given = coordinates.given_values(sampler.initial_point)
-    target = Target(sampler.structure, given)
+    posterior = BIWLSMetropolis(vars, model=model).posterior
+    coordinates, size = posterior.coordinates, posterior.layout.structure.size
+    given = coordinates.given_values(posterior.initial_point)
+    density = Density(posterior.layout, given)
     model_logp = model.compile_logp(mode=NUMPY)
 
     def flat_values(points):
@@ -105,29 +107,33 @@ def assert_read_exactly(model, spread=0.7, vars=None):
         return np.hstack([value.reshape(len(points), -1) for value in values])
 
     rng, differences = np.random.default_rng(0), []
-    for x in sampler.mode.coordinates + spread * rng.standard_normal((3, size)):
+    for x in posterior.modes[0].coordinates + spread * rng.standard_normal((3, size)):
         values = coordinates.to_values(x[None], given)
-        point = sampler.initial_point | {name: value[0, ...] for name, value in values.items()}
+        point = posterior.initial_point | {name: value[0, ...] for name, value in values.items()}
         np.testing.assert_allclose(coordinates.from_point(point), x, atol=1e-7)
         steps = 1e-4 * np.eye(size)
         jacobian = (flat_values(x + steps) - flat_values(x - steps)) / 2e-4
         expected = model_logp(point) + np.linalg.slogdet(jacobian)[1]
         assert np.isfinite(expected)
-        target.at(x)
-        differences.append((target.point.log_f[0] - expected, abs(expected)))
+        differences.append((density.at(x)[0] - expected, abs(expected)))
     differences, magnitudes = np.transpose(differences)
     assert np.ptp(differences) < 1e-6 * (1 + magnitudes.max())
 
-    target.use(sampler.mode.metric)
+    whitened = Whitened(density, posterior.modes[0].metric)
     u, direction = 0.5 * rng.standard_normal((2, size))
-    rise = target.at_whitened(u + 1e-5 * direction) - target.at_whitened(u - 1e-5 * direction)
-    target.at_whitened(u)
-    np.testing.assert_allclose(target.point.gradient @ direction, rise / 2e-5, rtol=1e-4, atol=1e-4)
-    return sampler
+    rise = whitened.at(u + 1e-5 * direction).height - whitened.at(u - 1e-5 * direction).height
+    slope = whitened.at(u).gradient @ direction
+    np.testing.assert_allclose(slope, rise / 2e-5, rtol=1e-4, atol=1e-4)
+    return posterior
 
 
-def families(sampler):
-    return [(x.family.name, x.family.link) for x in sampler.structure.likelihoods]
+def drop_other_terms(monkeypatch):
+    priors = assembly.Priors
+    monkeypatch.setattr(assembly, "Priors", lambda **parts: priors(**parts | {"other_terms": []}))
+
+
+def families(posterior):
+    return [(x.family.name, x.family.link) for x in posterior.layout.parts]
 
 
 def logistic_model(X, y, sigma=5):

@@ -1,124 +1,115 @@
 """Compare a model's reading with PyMC's untouched log density, near the start and very far away."""
 
+from unittest import mock
+
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.replace import vectorize_graph
 
 from pymc_biwls import BIWLSMetropolis, InvalidDataError, UnsupportedModelError
-from pymc_biwls.engine.target import Target
-from pymc_biwls.evaluation import Evaluator, evaluate, stabilised
+from pymc_biwls.check import Reference
+from pymc_biwls.density.density import Density
+from pymc_biwls.evaluation import Evaluator, stabilised
+from pymc_biwls.families import generic
 from pymc_biwls.recognize.reader import recognize
-from pymc_biwls.verify import Reference
 
 SPREADS = (0.1, 0.3, 1, 3, 10, 30, 100, 1000)
-_EXP_UNDERFLOWS = 700
+_EXP_RANGE = 700
 _NO_MASS = 1e100  # a log density below minus this may be held there
 
 
 def compiled(model):
-    """The reading, and its log density as the sampler computes it."""
-    sampler = BIWLSMetropolis(model=model).sampler
-    target = Target(sampler.structure, sampler.coordinates.given_values(sampler.initial_point))
-
-    def log_density(x):
-        target.at(x)
-        return target.point.log_f[0]
-
-    return sampler.recognition, log_density
+    """The model's graph and coordinates, and its log density as the sampler computes it."""
+    posterior = BIWLSMetropolis(model=model).posterior
+    density = Density(posterior.layout, posterior.coordinates.given_values(posterior.initial_point))
+    return posterior.graph, posterior.coordinates, lambda x: density.at(x)[0]
 
 
 def interpreted(model):
-    """The same from the reading's graphs, which takes no compiler."""
-    recognition = recognize(model)
-    structure, effects = recognition.structure, recognition.structure.effects
-    given = recognition.coordinates.given_values(recognition.graph.initial_point)
-    rows = [_row_log_density(likelihood) for likelihood in structure.likelihoods]
-
-    pieces = [*(leaf for leaf, _ in structure.leaves), *structure.other_terms]
-    evaluators = {piece.graph: _evaluator(piece.graph) for piece in pieces}
-
-    def piece_at(piece, x):
-        blocks = [structure.blocks[name] for name in piece.sampled]
-        arguments = [x[block.span].reshape(block.shape) for block in blocks]
-        arguments += [*(given[name] for name in piece.given), *piece.graph.data]
-        return evaluators[piece.graph](*arguments)
+    """The same from the plain data that recognition returns, which takes no compiler."""
+    graph, coordinates, (structure, likelihoods, mixing), *_ = recognize(model)
+    effects, priors = structure.effects, structure.priors
+    given = coordinates.given_values(graph.initial_point)
+    rows = [_row_log_density(likelihood) for likelihood in likelihoods]
+    leaves = [(_function(leaf, structure.blocks, given), span) for leaf, span in structure.leaves]
+    terms = [_function(term, structure.blocks, given) for term in priors.other_terms]
 
     def log_density(x):
-        values = np.zeros(structure.mixing.shape[1])
+        values = np.zeros(mixing.shape[1])
         values[: len(x) + 1] = *x, 1
-        for leaf, span in structure.leaves:
-            values[span] = np.ravel(piece_at(leaf, x))
+        for leaf, span in leaves:
+            values[span] = np.ravel(leaf(x))
         for result, left, right in structure.products:
             values[result] = values[left] * values[right]
         values[effects.coordinate] *= values[effects.scale]
         owners = np.repeat(effects.coordinate, np.diff(effects.link_start))
         np.add.at(values, owners, values[effects.link_scale] * x[effects.link_source])
-        ends = np.cumsum([likelihood.design.columns for likelihood in structure.likelihoods])
-        parts = np.split(structure.mixing @ values, ends[:-1])
-        total = sum(row(part) for row, part in zip(rows, parts, strict=True))
-        total -= 0.5 * structure.prior_precision @ (x - structure.prior_mean) ** 2
-        return total + sum(piece_at(term, x)[0] for term in structure.other_terms)
+        normal = -0.5 * (x - priors.mean) @ priors.precision @ (x - priors.mean)
+        return normal + sum(row(mixing @ values) for row in rows) + sum(term(x) for term in terms)
 
-    return recognition, log_density
+    return graph, coordinates, log_density
 
 
-def _evaluator(graph):
-    output = stabilised([graph.output], "local_check_parameter_to_ninf_switch")
-    return Evaluator(graph.inputs, output)
+def _function(piece, blocks, given):
+    output = stabilised([piece.output], "local_check_parameter_to_ninf_switch")
+    at = Evaluator([*piece.sampled.values(), *piece.given.values()], output)
+    spans, fixed = [blocks[name] for name in piece.sampled], [given[name] for name in piece.given]
+    return lambda x: at(*(x[span].reshape(shape) for _, span, shape in spans), *fixed)[0]
 
 
 def _row_log_density(likelihood):
-    design = likelihood.design
-    counts, *outcomes = np.hstack(design.outcomes)[:, : design.rows]
-    inputs = {pt.dscalar(): pt.dvector() for _ in (*design.sparse, *outcomes)}
-    row = likelihood.family.row(*inputs)
+    inputs = {pt.dscalar(): pt.dvector() for _ in (*likelihood.predictors, *likelihood.outcomes)}
+    with mock.patch.object(generic, "_derivative", return_value=None):  # slow, and not needed
+        row = likelihood.family.row(*inputs)
     whole = row.log_density + (0 if row.factor is None else pt.log(row.factor))
     at = Evaluator(list(inputs.values()), [vectorize_graph(whole, inputs)])
+    outcomes = [np.asarray(column, dtype=float) for column in likelihood.outcomes]
 
     def total(multipliers):
-        dense, first = design.dense_columns(), design.dense_start
         predictors = [
-            multipliers[first[k] : first[k + 1]] @ dense[first[k] : first[k + 1]]
-            + sparse @ multipliers[design.sparse_start[k] : design.sparse_start[k + 1]]
-            for k, sparse in enumerate(design.sparse)
+            sum(map(np.multiply, multipliers[x.dense_multipliers], x.dense))
+            + x.sparse @ multipliers[x.sparse_multipliers]
+            for x in likelihood.predictors
         ]
-        return np.sum(counts * at(*predictors, *outcomes)[0])
+        return np.sum(at(*predictors, *outcomes)[0])
 
     return total
 
 
-def spreads_compared(recognition, log_density):
+def spreads_compared(graph, coordinates, log_density):
     """Assert that the densities differ by one constant wherever PyMC's holds its precision.
 
     Returns the distances from the start at which they could be compared.
     """
-    graph, coordinates, rng = recognition.graph, recognition.coordinates, np.random.default_rng(0)
-    reference, start = Reference(recognition), coordinates.from_point(graph.initial_point)
-    given, compared = coordinates.given_values(graph.initial_point), []
+    rng, reference = (
+        np.random.default_rng(0),
+        Reference(graph, graph.terms.keys() - graph.values.keys()),
+    )
+    start = coordinates.from_point(graph.initial_point)
+    given, gap, compared = coordinates.given_values(graph.initial_point), None, []
     for spread in np.repeat(SPREADS, 2):
         # Far points move few coordinates, or some scale would overflow in nearly all of them.
         moves = rng.random(len(start)) < (1 if spread < 3 else 0.3)
         moves[rng.integers(len(start))] = True
         x = start + spread * moves * rng.standard_normal(len(start))
         with np.errstate(all="ignore"):
-            values = coordinates.to_values(x[None], given)
-            point = graph.initial_point | {name: value[0, ...] for name, value in values.items()}
-            (theirs, rounding), plain = reference.careful(point), reference.plain(point)
-            if np.isnan(theirs) and spread < 1:
-                theirs, rounding = plain, 0
-            inputs = {value: point[value.name] for value in graph.values.values()}
-            ours = log_density(x) - sum(map(np.sum, evaluate(coordinates.log_jacobians, inputs)))
-            is_same_point = np.allclose(coordinates.from_point(point), x, rtol=1e-9, atol=1e-9)
+            (point,) = coordinates.to_points(x[None], given)
+            if not np.allclose(coordinates.from_point(point), x, rtol=1e-9, atol=1e-9):
+                continue
+            ours, plain = log_density(x) - coordinates.log_jacobian(point), reference.plain(point)
+            gap = ours - plain if gap is None and np.isfinite(plain) else gap
+            if gap is not None and abs(ours - plain - gap) < 1e-6 * (1 + abs(plain)) < np.inf:
+                compared.append(spread)
+                continue
+            theirs, rounding = reference.careful(point)
+        has_overflowed = ours == -np.inf and (plain == ours or abs(x).max() > _EXP_RANGE)
         if theirs == -np.inf:
             assert not np.isfinite(ours), f"{ours} where the model rules the point out"
-        elif abs(x).max() > _EXP_UNDERFLOWS and (ours == -np.inf or np.isnan(plain)):
-            continue
-        elif abs(theirs) < _NO_MASS and is_same_point:
-            compared.append((spread, ours - theirs, 1e-6 + 1e-6 * abs(theirs) + 4 * rounding))
-    for spread, gap, tolerance in compared:
-        _, first_gap, first_tolerance = compared[0]
-        assert abs(gap - first_gap) <= tolerance + first_tolerance, (spread, gap - first_gap)
-    return [spread for spread, *_ in compared]
+        elif abs(theirs) < _NO_MASS and not (np.isnan(plain) or has_overflowed):
+            gap = ours - theirs if gap is None else gap
+            assert abs(ours - theirs - gap) < 1e-6 * (1 + abs(theirs)) + 4 * rounding, spread
+            compared.append(spread)
+    return compared
 
 
 def is_right_or_refused(read, model):

@@ -7,10 +7,9 @@ posterior. Valid transitions keep them so, and every statistic of the pair keeps
 import numpy as np
 import pymc as pm
 
-from pymc_biwls.engine.chain import Scheme
-from pymc_biwls.engine.target import Target
-from pymc_biwls.run import Run
-from pymc_biwls.sampler import Options, Sampler
+from pymc_biwls.chain import Chain
+from pymc_biwls.mcmc.held import Scheme
+from pymc_biwls.posterior import Options, Posterior
 
 STEPS = 6
 
@@ -28,19 +27,17 @@ def largest_z(model, replications, proposal="auto", seed=0):
     changes = []
     for *parameters, outcomes in zip(*prior, strict=True):
         model.set_data("observed", outcomes)
-        sampler = Sampler(model, Options(proposal=proposal))
+        posterior = Posterior(model, Options(proposal=proposal))
         point = dict(zip(names, parameters, strict=True))
-        run = Run(sampler, point, rng)
-        run.chain.scheme = Scheme(fineness=1.5)
-        target = Target(sampler.structure, {})
+        chain = Chain(posterior, point, rng)
+        chain.walk.scheme = Scheme(fineness=1.5)
 
-        def statistics(x, target=target):
-            target.at(x)
-            return np.concatenate([x, x**2, target.point.log_f[:1]])
+        def statistics(x, density=chain.walk.whitened.density):
+            return np.concatenate([x, x**2, [density.height(x)]])
 
-        run.move_to(point)
-        before = statistics(run.chain.coordinates.copy())
-        changes.append(statistics(run.chain.advance(STEPS).coordinates[-1]) - before)
+        chain.move_to(point)
+        before = statistics(chain.walk.coordinates)
+        changes.append(statistics(chain.walk.advance(STEPS).coordinates[-1]) - before)
     changes = np.array(changes)
     assert changes.any(axis=1).mean() > 0.5, "the chains hardly moved"
     return np.max(np.abs(changes.mean(axis=0)) / changes.std(axis=0)) * np.sqrt(replications)

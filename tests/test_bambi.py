@@ -41,9 +41,9 @@ DATA = pd.DataFrame(
 def test_read_exactly(formula, family, link, expected):
     model = bambi.Model(formula, DATA, family=family, link=link)
     model.build()
-    sampler = assert_read_exactly(model.backend.model, spread=0.2)
-    assert families(sampler) == [(expected, link)]
-    assert not sampler.coordinates.given
+    posterior = assert_read_exactly(model.backend.model, spread=0.2)
+    assert families(posterior) == [(expected, link)]
+    assert not posterior.coordinates.given
 
 
 def test_fit_and_predict():

@@ -7,8 +7,8 @@ import pytest
 from pytensor.compile.ops import wrap_py
 from pytensor.ifelse import ifelse
 
-from pymc_biwls import BIWLSMetropolis, UnsupportedModelError, sampling
-from pymc_biwls.native.graph_routine import Graph
+from pymc_biwls import BIWLSMetropolis, UnsupportedModelError, compat
+from pymc_biwls.native.user_code import UserCode
 from tests.checks import assert_distribution, assert_expectation, through_sample
 
 
@@ -51,7 +51,7 @@ def test_a_shape_that_follows_another_step_is_refused_and_the_advice_works(fit):
 
 def test_a_routine_never_writes_past_its_result():
     x, room = pt.dvector(), np.zeros(6)
-    Graph(x[x > 0], [x], []).bind_value([np.ones(5)], room[:2])()
+    UserCode(x[x > 0], {"x": x}, {}).bind_value([np.ones(5)], room[:2])()
     np.testing.assert_array_equal(room, [np.nan, np.nan, 0, 0, 0, 0])
 
 
@@ -95,15 +95,15 @@ def test_a_deterministic_that_raises_loses_only_itself(caplog):
 
 
 def test_a_failed_convergence_check_keeps_the_draws(monkeypatch, caplog):
-    monkeypatch.setattr(sampling, "run_convergence_checks", lambda *arguments: 1 / 0)
+    monkeypatch.setattr(compat, "run_convergence_checks", lambda *arguments: 1 / 0)
     idata = through_sample(five_means(), 50, compute_convergence_checks=True)
     assert idata.posterior.sizes["draw"] == 50
     assert "could not check their convergence" in caplog.text
 
 
 def test_a_failure_of_our_own_is_a_refusal_that_names_the_variable(monkeypatch):
-    monkeypatch.setattr(Graph, "__init__", lambda *arguments: [][0])
+    monkeypatch.setattr(UserCode, "__init__", lambda *arguments: [][0])
     with pm.Model():
         pm.Normal("y", pm.Cauchy("b", 0, 1), observed=[1.0, 2.0])
-        with pytest.raises(UnsupportedModelError, match="could not read the model of 'y'"):
+        with pytest.raises(UnsupportedModelError, match="could not prepare the log density of 'b'"):
             BIWLSMetropolis()

@@ -6,8 +6,7 @@ import pytensor.tensor as pt
 import pytest
 
 from pymc_biwls import BIWLSMetropolis
-from pymc_biwls.engine.row_pass import WEIGHTS
-from pymc_biwls.engine.target import Target
+from pymc_biwls.density.density import Density
 from tests.checks import (
     assert_distribution,
     assert_read_exactly,
@@ -22,18 +21,18 @@ BUILT_IN = [name for name, (_, link, _) in LIKELIHOODS.items() if link != "its o
 
 @pytest.mark.parametrize("name", LIKELIHOODS)
 def test_read_exactly(name):
-    sampler = assert_read_exactly(small_model(name, rows=40), spread=0.4)
-    assert families(sampler) == [LIKELIHOODS[name][:2]]
+    posterior = assert_read_exactly(small_model(name, rows=40), spread=0.4)
+    assert families(posterior) == [LIKELIHOODS[name][:2]]
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_finite_far_in_the_tails(name):
-    sampler = BIWLSMetropolis(model=small_model(name)).sampler
-    target = Target(sampler.structure, {})
+    posterior = BIWLSMetropolis(model=small_model(name)).posterior
+    density = Density(posterior.layout, {})
     for slope in (-150.0, -30.0, 30.0, 150.0):
         for log_a in (-12.0, 0.0, 25.0):
-            assert np.isfinite(target.at(np.array([slope, log_a]), WEIGHTS))
-            assert np.isfinite(target.weights[0]).all()
+            assert np.isfinite(density.height(point := np.array([slope, log_a])))
+            assert np.isfinite(density.working_model([point]).gram).all()
 
 
 @pytest.mark.parametrize("proposal", ["auto", "gamerman"])
@@ -91,16 +90,16 @@ def test_least_squares_rows_are_compressed_exactly(distribution):
         effects = pm.Normal("effects", 0, pm.HalfNormal("tau"), shape=8)
         mean = x @ pm.Normal("b", shape=3) + effects[group] + x[:, 0] ** 2
         distribution("y", mean, pm.HalfNormal("sigma"), observed=rng.gamma(2, size=9000))
-    assert assert_read_exactly(model, spread=0.1).structure.likelihoods[0].design.rows == 13
+    assert assert_read_exactly(model, spread=0.1).layout.parts[0].design.rows == 13
 
 
 def test_negative_binomial_becomes_poisson():
     with pm.Model():
         mean, alpha = pt.exp(pm.Normal("b")), pt.exp(pm.Normal("log_alpha", 0, 0.5))
         pm.NegativeBinomial("y", mu=mean * np.arange(1, 5), alpha=alpha, observed=[0, 3, 9, 40])
-        sampler = BIWLSMetropolis().sampler
-    target = Target(sampler.structure, {})
-    heights = [target.at(np.array([0.5, x])) + 2 * x**2 for x in (16.0, 20.0, 30.0, 60.0)]
+        posterior = BIWLSMetropolis().posterior
+    density = Density(posterior.layout, {})
+    heights = [density.height(np.array([0.5, x])) + 2 * x**2 for x in (16.0, 20.0, 30.0, 60.0)]
     np.testing.assert_allclose(heights, heights[-1], atol=1e-4)
 
 

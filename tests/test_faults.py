@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from pymc_biwls import BIWLSMetropolis, UnsupportedModelError, sampler
-from pymc_biwls.engine import chain, kernel, textbook, transition
-from pymc_biwls.recognize import reader
-from pymc_biwls.run import Run
+from pymc_biwls import BIWLSMetropolis, UnsupportedModelError, posterior
+from pymc_biwls.chain import Chain
+from pymc_biwls.mcmc import kernel, textbook, transition
+from pymc_biwls.mcmc.held import Scheme
 from tests import test_known_answers, test_step
-from tests.checks import WrongExpectation, through_sample
+from tests.checks import WrongExpectation, drop_other_terms, through_sample
 
 
 @pytest.fixture
@@ -21,10 +21,10 @@ def edit_kernel(monkeypatch):
         monkeypatch.setattr(
             transition, "source_digest", lambda *files: name + digest(*files, __file__)
         )
-        textbook.compiled_formulas.cache_clear()
+        textbook._formulas.cache_clear()
 
     yield edit
-    textbook.compiled_formulas.cache_clear()
+    textbook._formulas.cache_clear()
 
 
 @pytest.mark.parametrize("proposal", ["auto", "gamerman"])
@@ -53,24 +53,21 @@ def test_stale_state_after_another_step_moved(monkeypatch):
 
 
 def test_prior_term_dropped(monkeypatch):
-    structure = reader.Structure
-    monkeypatch.setattr(
-        reader, "Structure", lambda **parts: structure(**parts | {"other_terms": []})
-    )
+    drop_other_terms(monkeypatch)
     with pytest.raises(UnsupportedModelError, match="does not have the model's log density"):
         test_known_answers.test_one_coefficient("potential", through_sample)
-    monkeypatch.setattr(sampler, "verify", lambda *arguments: None)
+    monkeypatch.setattr(posterior, "check", lambda *arguments: None)
     with pytest.raises(WrongExpectation):
         test_known_answers.test_one_coefficient("potential", through_sample)
 
 
 def test_adaptation_left_running(monkeypatch):
     def draw_and_adapt(self, draws):
-        batch = self.chain.advance(1)
-        fineness = self.chain.scheme.fineness * np.exp(0.1 * (0.8 - batch.statistic("accept")[0]))
-        self.chain.scheme = chain.Scheme(max(fineness, 1.0))
+        batch = self.walk.advance(1)
+        fineness = self.walk.scheme.fineness * np.exp(0.1 * (0.8 - batch.statistic("accept")[0]))
+        self.walk.scheme = Scheme(max(fineness, 1.0))
         return batch
 
-    monkeypatch.setattr(Run, "draw", draw_and_adapt)
+    monkeypatch.setattr(Chain, "draw", draw_and_adapt)
     with pytest.raises(AssertionError, match="still adapts"):
         test_step.test_adaptation_ends_with_tuning()

@@ -5,7 +5,7 @@ import pymc as pm
 import pytensor.tensor as pt
 import pytest
 
-from pymc_biwls.engine import target
+from pymc_biwls.geometry.whitening import Whitening
 from pymc_biwls.native.routine import bind, in_order, loop
 from tests.checks import Z_LIMIT
 from tests.joint_distribution import largest_z
@@ -37,17 +37,15 @@ def test_scale_move():
 
 @loop
 def forget_jacobian(log_f):
-    log_f[1] = 0.0
+    log_f[0] = 0.0
 
 
 def test_scale_move_fails_without_its_determinant(monkeypatch):
-    use = target.Target.use
+    build = Whitening.__init__
 
-    def use_without_determinant(self, metric):
-        use(self, metric)
-        forget = bind(forget_jacobian, self.point.log_f)
-        self.density = in_order([self.density, forget])
-        self._from_head = in_order([self._from_head, forget])
+    def without_determinant(self, metric, leaves):
+        build(self, metric, leaves)
+        self.forward = in_order([self.forward, bind(forget_jacobian, leaves.tape.log_f)])
 
-    monkeypatch.setattr(target.Target, "use", use_without_determinant)
+    monkeypatch.setattr(Whitening, "__init__", without_determinant)
     assert largest_z(mixed_model(), REPLICATIONS) > Z_LIMIT

@@ -8,8 +8,8 @@ from scipy.stats import multivariate_normal
 
 from pymc_biwls import BIWLSMetropolis
 from pymc_biwls.benchmark.regressions import REGRESSIONS
-from pymc_biwls.engine.transition import Transitions
-from pymc_biwls.run import Run
+from pymc_biwls.chain import Chain
+from pymc_biwls.mcmc.transition import Plan, run_transitions
 from tests.checks import logistic_data, through_sample
 
 X, Y = logistic_data(rows=25)
@@ -37,9 +37,9 @@ def start(proposal):
     """A chain, and the map from its coordinates to β."""
     with pm.Model():
         pm.Bernoulli("y", logit_p=X @ pm.MvNormal("beta", MEAN, COVARIANCE), observed=Y)
-        sampler = BIWLSMetropolis(proposal=proposal).sampler
-    run = Run(sampler, sampler.initial_point, np.random.default_rng(0))
-    return run.chain, lambda x: sampler.coordinates.to_values(x[None], {})["beta"][0]
+        posterior = BIWLSMetropolis(proposal=proposal).posterior
+    chain = Chain(posterior, posterior.initial_point, np.random.default_rng(0))
+    return chain.walk, lambda x: posterior.coordinates.to_values(x[None], {})["beta"][0]
 
 
 def test_textbook_ratio_matches_scipy_and_is_antisymmetric():
@@ -56,11 +56,7 @@ def test_textbook_ratio_matches_scipy_and_is_antisymmetric():
 
 def test_one_substep_is_gamermans_step_with_held_weights():
     chain, to_beta = start("auto")
-    target, rng = chain.target, np.random.default_rng(0)
-    root = target.metric.root
-    transition = Transitions(
-        chain.state, target.point, target.wanted, target.halt, head=3, capacity=1
-    )
+    root, rng = chain.whitened.metric.root.matrix, np.random.default_rng(0)
 
     def held_proposal(x):
         gradient = [
@@ -71,13 +67,13 @@ def test_one_substep_is_gamermans_step_with_held_weights():
     ratios = []
     for noise in rng.standard_normal((8, 3)):
         x = chain.coordinates.copy()
-        transition.noise[0], transition.plan[0] = noise, (np.pi / 2, 1, -np.inf)
-        transition(target.density, draws=1, repeats=1)
-        star = transition.coordinates[0]
+        plan = Plan(np.array([noise]), np.array([np.pi / 2]), np.array([1]), np.array([-np.inf]))
+        batch = run_transitions(chain.whitened, chain.state, plan)
+        star = batch.coordinates[0]
         np.testing.assert_allclose(star, held_proposal(x).mean + root @ noise, atol=1e-6)
         log_ratio = log_f(to_beta(star)) - log_f(to_beta(x))
         ratios.append(log_ratio + held_proposal(star).logpdf(x) - held_proposal(x).logpdf(star))
-        assert transition.statistics[0, 0] == pytest.approx(min(1, np.exp(ratios[-1])), abs=1e-5)
+        assert batch.statistics[0, 0] == pytest.approx(min(1, np.exp(ratios[-1])), abs=1e-5)
     assert min(ratios) < 0
 
 

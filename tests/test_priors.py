@@ -110,8 +110,8 @@ def test_effects_that_are_the_whole_predictor(name, likelihood, link):
     count, term = EFFECTS[name]
     with pm.Model() as model:
         likelihood(term())
-    structure = recognize(model).structure
-    assert structure.likelihoods[0].family.link == link
+    structure, likelihoods, _ = recognize(model).regression
+    assert likelihoods[0].family.link == link
     assert len(structure.effects.coordinate) == count
 
 
@@ -120,9 +120,9 @@ def test_effects(name):
     count, term = EFFECTS[name]
     with pm.Model() as model:
         pm.Bernoulli("y", logit_p=pm.Normal("a") + term(), observed=Y)
-    sampler = assert_read_exactly(model, spread=0.4)
-    assert families(sampler) == [("Bernoulli", "logit")]
-    assert abs(len(sampler.structure.effects.coordinate) - count) <= (
+    posterior = assert_read_exactly(model, spread=0.4)
+    assert families(posterior) == [("Bernoulli", "logit")]
+    assert abs(len(posterior.layout.structure.effects.coordinate) - count) <= (
         name == "a group with no rows"
     )
     assert through_sample(model, 300).sample_stats["accepted"].mean() > 0.7

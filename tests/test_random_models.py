@@ -9,8 +9,13 @@ BATCH = 20
 
 
 def check_batch(read, first, count=BATCH):
-    taken = [is_right_or_refused(read, random_model(seed)) for seed in range(first, first + count)]
-    assert sum(taken) > 0.7 * count
+    taken = 0
+    for seed in range(first, first + count):
+        try:
+            taken += is_right_or_refused(read, random_model(seed))
+        except AssertionError as failure:
+            raise AssertionError(f"seed {seed}: {failure}") from failure
+    assert taken > 0.7 * count
 
 
 @pytest.mark.parametrize("first", range(0, 2000, BATCH))

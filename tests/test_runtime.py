@@ -14,10 +14,10 @@ import pytensor.tensor as pt
 import pytest
 
 from pymc_biwls import BIWLSMetropolis, sample
-from pymc_biwls.engine import row_pass
-from pymc_biwls.engine.chain import Chain, Scheme
-from pymc_biwls.engine.target import Target
+from pymc_biwls.density import row_pass
+from pymc_biwls.density.density import Density
 from pymc_biwls.families.base import Family, Row
+from pymc_biwls.mcmc.held import HeldWalk, Scheme
 from pymc_biwls.native import routine
 from tests.checks import QUIET, logistic_data, logistic_model, through_pm_sample, through_sample
 from tests.likelihoods import small_model
@@ -50,11 +50,9 @@ def test_an_error_in_a_helper_thread_stops_the_chain():
         def map(self, function, shards):
             return super().map(lambda shard: 1 / 0, shards)
 
-    sampler = BIWLSMetropolis(model=logistic_model(*logistic_data(150_000, 20))).sampler
-    with Failing(2) as helpers:
-        chain = Chain(Target(sampler.structure, {}, helpers), np.random.default_rng(0))
-        with pytest.raises(ZeroDivisionError):
-            chain.advance(5)
+    posterior = BIWLSMetropolis(model=logistic_model(*logistic_data(150_000, 20))).posterior
+    with Failing(2) as helpers, pytest.raises(ZeroDivisionError):
+        Density(posterior.layout, {}, helpers).at(np.zeros(20))
 
 
 def test_cache_keys_follow_pymc_and_a_registered_family(monkeypatch):
@@ -72,7 +70,7 @@ def test_cache_keys_follow_pymc_and_a_registered_family(monkeypatch):
 def test_ctrl_c_stops_a_warm_up_inside_compiled_code(fit, monkeypatch):
     """Left alone, each batch of this warm-up would take minutes."""
     model = logistic_model(*logistic_data(150_000, 20))
-    advance, finished = Chain.advance, []
+    advance, finished = HeldWalk.advance, []
 
     def endless(chain, draws):
         if draws > 1:  # not the step's trial draw
@@ -81,7 +79,7 @@ def test_ctrl_c_stops_a_warm_up_inside_compiled_code(fit, monkeypatch):
             finished.append(advance(chain, 200))
         return advance(chain, draws)
 
-    monkeypatch.setattr(Chain, "advance", endless)
+    monkeypatch.setattr(HeldWalk, "advance", endless)
     with pytest.raises((KeyboardInterrupt, ValueError)):
         fit(model, chains=1)
     assert not finished
@@ -147,9 +145,8 @@ def test_an_abandoned_path_is_a_divergence(fit, caplog):
 
 
 def test_a_warm_up_without_a_fit_names_the_variable(fit, monkeypatch, caplog):
-    monkeypatch.setattr(
-        Scheme, "plan", lambda self, uniforms: np.tile([0.01, 1, -1], (len(uniforms), 1))
-    )
+    plan = Scheme.plan
+    monkeypatch.setattr(Scheme, "plan", lambda _, *numbers: plan(Scheme(turns=0.01), *numbers))
     with pm.Model() as model:
         effects = pm.Normal("effects", 0, pm.HalfNormal("tau"), shape=4)
         pm.Bernoulli("y", logit_p=effects[np.arange(120) % 4], observed=Y)

@@ -91,9 +91,9 @@ PREDICTORS = {
 def test_predictor(name):
     with pm.Model() as model:
         pm.Bernoulli("y", logit_p=PREDICTORS[name](), observed=Y)
-    sampler = assert_read_exactly(model)
-    assert families(sampler) == [("Bernoulli", "logit")]
-    assert not sampler.structure.other_terms
+    posterior = assert_read_exactly(model)
+    assert families(posterior) == [("Bernoulli", "logit")]
+    assert not posterior.layout.structure.priors.other_terms
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,7 @@ def test_exposure_which_may_be_zero(mean):
 def test_matrix_outcome_by_broadcasting():
     with pm.Model() as model:
         pm.Bernoulli("y", logit_p=b(12)[:, None] - b(5, "c"), observed=Y.reshape(12, 5))
-    assert assert_read_exactly(model).structure.likelihoods[0].design.model_rows == 60
+    assert assert_read_exactly(model).layout.parts[0].design.model_rows == 60
 
 
 def test_column_outcome_is_never_quietly_reshaped():
@@ -119,7 +119,7 @@ def test_column_outcome_is_never_quietly_reshaped():
             model.point_logps()
         except (ValueError, AssertionError, pm.exceptions.ShapeError):
             pytest.skip("PyMC refuses this shape itself")
-    assert assert_read_exactly(model).structure.likelihoods[0].design.model_rows == 3600
+    assert assert_read_exactly(model).layout.parts[0].design.model_rows == 3600
 
 
 def test_two_likelihoods_share_coefficients():
@@ -136,7 +136,7 @@ def test_two_likelihoods_share_coefficients():
 def test_case_weights_through_a_potential(weigh):
     with pm.Model() as model:
         pm.Potential("y", weigh(pm.logp(pm.Bernoulli.dist(logit_p=X @ b()), Y)))
-    assert len(assert_read_exactly(model).structure.likelihoods[0].design.is_shared) == 1
+    assert len(assert_read_exactly(model).layout.parts[0].design.is_shared) == 1
 
 
 def test_dims_model():
@@ -149,9 +149,9 @@ def test_dims_model():
         mean = data.dot(pmd.Normal("b", dims=("column",))) + effects.isel(group=group)
         observed = pmd.as_xtensor(X[:, 1] + Y, dims=("row",))
         pmd.Normal("y", mean, pmd.HalfNormal("sigma"), observed=observed)
-    sampler = assert_read_exactly(model)
-    assert families(sampler) == [("Normal", "identity")]
-    assert len(sampler.structure.effects.coordinate) == 12
+    posterior = assert_read_exactly(model)
+    assert families(posterior) == [("Normal", "identity")]
+    assert len(posterior.layout.structure.effects.coordinate) == 12
 
 
 def test_sparse_design_stays_sparse():
@@ -160,9 +160,9 @@ def test_sparse_design_stays_sparse():
     with pm.Model() as model:
         eta = pytensor.sparse.dot(pytensor.sparse.as_sparse_variable(matrix), b(400))
         pm.Bernoulli("y", logit_p=eta, observed=rng.integers(0, 2, 3000))
-    design = BIWLSMetropolis(model=model).sampler.structure.likelihoods[0].design
+    design = BIWLSMetropolis(model=model).posterior.layout.parts[0].design
     assert design.dense.size == 0
-    assert len(design.entry_value) == matrix.nnz
+    assert design.entries == matrix.nnz
 
 
 def two_parameter_item_response():

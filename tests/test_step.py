@@ -108,7 +108,7 @@ def test_set_data_gives_the_new_posterior_and_compiles_nothing(rows):
 
 
 def test_a_new_process_compiles_nothing_for_new_data():
-    BIWLSMetropolis(model=logistic_model(X, Y))
+    through_sample(logistic_model(X, Y), 10)
     script = """
 import pymc as pm
 before = list(pm.step_methods.STEP_METHODS)
@@ -129,7 +129,9 @@ def test_adaptation_ends_with_tuning():
     for call in range(520):
         point, _ = step.step(point)
         if call >= 20:
-            held.add((step._run.chain.scheme, step._run.chain.target.metric.root.tobytes()))
+            held.add(
+                (step._chain.walk.scheme, step._chain.walk.whitened.metric.root.matrix.tobytes())
+            )
     assert len(held) == 1, "the chain still adapts"
 
 
@@ -177,6 +179,7 @@ def test_target_accept_belongs_to_the_step():
     [
         ({"proposal": "nuts"}, "proposal"),
         ({"target_accept": 1}, "between"),
+        ({"compile_kwargs": {"mode": "JAX"}}, "drop compile_kwargs"),
         ({"blocked": False}, "one block"),
     ],
 )

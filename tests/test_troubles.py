@@ -221,7 +221,9 @@ def test_400_scalar_coefficients():
         for j, column in enumerate(design.T):
             eta = eta + pm.Normal(f"b{j}", 0, 0.3) * column
         pm.Bernoulli("y", logit_p=eta, observed=y)
-    modes = [BIWLSMetropolis(model=x).sampler.mode for x in (model, logistic_model(design, y, 0.3))]
+    modes = [
+        BIWLSMetropolis(model=x).posterior.modes[0] for x in (model, logistic_model(design, y, 0.3))
+    ]
     np.testing.assert_allclose(modes[0].coordinates, modes[1].coordinates, atol=1e-8)
 
 
@@ -234,22 +236,22 @@ def test_binomial_rows_without_trials():
 
 def test_identical_rows_are_merged_exactly():
     design, y = logistic_data(rows=3000)
-    sampler = assert_read_exactly(logistic_model(np.round(design), y))
+    posterior = assert_read_exactly(logistic_model(np.round(design), y))
     distinct = len(np.unique(np.column_stack([np.round(design), y]) + 0.0, axis=0))
-    assert sampler.structure.likelihoods[0].design.rows == distinct
+    assert posterior.layout.parts[0].design.rows == distinct
 
 
 def test_standardised_rare_dummies_become_sparse_exactly():
     design, y = logistic_data(rows=4000, columns=16)
     design[:, 4:] = (design[:, 4:] > 2.2) * 3.0 - 0.04
-    sampler = assert_read_exactly(logistic_model(design, y), spread=0.2)
-    assert sampler.structure.likelihoods[0].design.dense.shape[1] == 4
+    posterior = assert_read_exactly(logistic_model(design, y), spread=0.2)
+    assert posterior.layout.parts[0].design.dense.shape[1] == 4
 
 
 def test_30000_groups_stay_sparse_and_their_scale_mixes():
     model = small_groups(30_000)
-    structure = BIWLSMetropolis(model=model).sampler.structure
-    assert structure.likelihoods[0].design.dense.shape[1] == 3
+    structure, parts, *_ = BIWLSMetropolis(model=model).posterior.layout
+    assert parts[0].design.dense.shape[1] == 3
     assert len(structure.head) == 4
     scale = through_sample(model, 150, var_names=["group_sigma"]).posterior["group_sigma"].values
     assert scale.mean() == pytest.approx(1, abs=0.04)

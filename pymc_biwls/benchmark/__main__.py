@@ -1,4 +1,4 @@
-"""Run the benchmark: `python -m pymc_biwls.benchmark --help`."""
+"""Chain the benchmark: `python -m pymc_biwls.benchmark --help`."""
 
 import argparse
 import sys

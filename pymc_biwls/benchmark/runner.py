@@ -1,4 +1,4 @@
-"""Run samplers side by side on one model."""
+"""Chain samplers side by side on one model."""
 
 import importlib.util
 import logging
@@ -22,7 +22,7 @@ from pymc_biwls.benchmark.samplers import (
     Outcome,
     Settings,
 )
-from pymc_biwls.sampler import one_blas_thread
+from pymc_biwls.posterior import one_blas_thread
 
 DEFAULT_SAMPLERS = tuple(name for name in SAMPLERS if name not in ("numpyro-dense", "polya-gamma"))
 CONVERGED_BELOW = 1.05
@@ -49,7 +49,7 @@ def compare(
     centred: pm.Model | None = None,
     on_run: Callable[[str], None] = lambda name: None,
 ) -> pd.DataFrame:
-    """Run several samplers on a model, one after another, with their compile caches warm.
+    """Chain several samplers on a model, one after another, with their compile caches warm.
 
     Parameters
     ----------

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pymc as pm
 from pymc.blocking import DictToArrayBijection
-from pymc.stats.convergence import run_convergence_checks
 from xarray import DataTree
 
 from pymc_biwls import BIWLSMetropolis, sample
+from pymc_biwls.compat import run_convergence_checks
 
 TUNE = 1000
 """PyMC's default, which its own samplers and NumPyro get. The others have their own."""
@@ -65,13 +65,13 @@ def _through_pm_sample(
             cores=settings.cores,
             random_seed=seed,
             nuts_sampler="pymc",
-            callback=None if is_ours and step.sampler.options.proposal == "auto" else stop_at_cap,
+            callback=None if is_ours and step.posterior.options.proposal == "auto" else stop_at_cap,
             quiet=True,
             model=model,
         )
     except TimeoutError:
         return Outcome(None, settings.cap)
-    search = step.sampler.search_seconds if is_ours else 0.0
+    search = step.posterior.search_seconds if is_ours else 0.0
     return _outcome(idata, model, idata["posterior"].attrs["sampling_time"] + search)
 
 
@@ -140,14 +140,12 @@ def _within_cap(cap: float, count: int) -> Iterator[None]:
 
 
 def _plain_logistic(model: pm.Model) -> Any:
-    structure = BIWLSMetropolis(model=model).sampler.structure
-    family = structure.likelihoods[0].family
-    is_plain = (
-        len(model.basic_RVs) == 2 and structure.prior_precision.all() and not model.potentials
-    )
+    layout = BIWLSMetropolis(model=model).posterior.layout
+    family, has_normals = layout.parts[0].family, layout.structure.priors.precision.diagonal().all()
+    is_plain = len(model.basic_RVs) == 2 and has_normals and not model.potentials
     if (family.name, family.link) != ("Bernoulli", "logit") or not is_plain:
         raise NotApplicable
-    return structure
+    return layout
 
 
 def _numpyro_dense(model: pm.Model, settings: Settings, seed: int) -> Outcome:
@@ -192,20 +190,21 @@ def _polya_gamma(model: pm.Model, settings: Settings, seed: int) -> Outcome:
     """Polson, Scott and Windle's Gibbs sampler, on merged rows and with a short burn-in."""
     from polyagamma import random_polyagamma
 
-    structure, burn_in = _plain_logistic(model), 100
-    design = structure.likelihoods[0].design
-    if structure.mixing[:, [structure.size]].nnz:
+    layout, burn_in = _plain_logistic(model), 100
+    structure, design = layout.structure, layout.parts[0].design
+    prior_precision = structure.priors.precision.toarray()
+    if layout.mixing[:, [structure.size]].nnz:
         raise NotApplicable
     columns = np.hstack([np.hstack(design.dense)[:, : design.rows].T, design.sparse[0].toarray()])
-    X = columns @ structure.mixing[:, : structure.size].toarray()
+    X = columns @ layout.mixing[:, : structure.size].toarray()
     counts, y = np.hstack(design.outcomes)[:, : design.rows]
-    pull = X.T @ (counts * (y - 0.5)) + structure.prior_precision * structure.prior_mean
+    pull = X.T @ (counts * (y - 0.5)) + prior_precision @ structure.priors.mean
 
     def chain(number: int) -> tuple:
         rng, draws = np.random.default_rng([seed, number]), [np.zeros(structure.size)]
         for _ in _within_cap(settings.cap, burn_in + settings.draws):
             half = X * np.sqrt(random_polyagamma(counts, X @ draws[-1], random_state=rng))[:, None]
-            precision = half.T @ half + np.diag(structure.prior_precision)
+            precision = half.T @ half + prior_precision
             noise = np.linalg.cholesky(precision) @ rng.standard_normal(structure.size)
             draws.append(np.linalg.solve(precision, pull + noise))
         return tuple(draws[-settings.draws :])

@@ -40,8 +40,12 @@ class Family:
     """In how many leading predictors the log density is known to be concave, given the rest."""
     has_valleys: bool = False
     """Whether a single row may have several peaks in a predictor."""
-    key: str = ""
-    """Tells apart, in the compile cache, families that share their `row` function's source."""
+    generic_key: str | None = None
+    """The hash of a generic family's graph, which tells it apart in the compile cache."""
+
+    @property
+    def is_generic(self) -> bool:
+        return self.generic_key is not None
 
 
 class Spelling(NamedTuple):

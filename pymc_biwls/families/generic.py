@@ -8,9 +8,10 @@ from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.replace import clone_replace
 from pytensor.graph.traversal import ancestors, toposort
 
+from pymc_biwls.compat import ops
 from pymc_biwls.evaluation import copied, flattened, operation, stabilised
 from pymc_biwls.families.base import Family, Row
-from pymc_biwls.native.graph_routine import graph_key
+from pymc_biwls.native.user_code import graph_key
 
 _RELATIVE_STEP = 1e-5  # about the cube root of rounding error, as a central difference wants
 
@@ -26,7 +27,7 @@ def generic_family(
     inputs = [*predictors, *outcomes]
     row = partial(_row, log_density, inputs, len(predictors))
     key = graph_key(inputs, [log_density])
-    return Family(name, "its own", row, has_valleys=has_valleys, key=key)
+    return Family(name, "its own", row, has_valleys=has_valleys, generic_key=key)
 
 
 def _stabilised(outputs: list[Variable], *stages: str) -> list[Variable]:
@@ -41,7 +42,7 @@ def _partial_derivative(node: Apply, position: int) -> Variable:
     try:
         slope = node.op.pullback(node.inputs, node.outputs, [pt.constant(1.0, dtype="float64")])
         found = slope[position]
-        if "ScalarLoop" not in map(operation, ancestors([found], blockers=node.inputs)):
+        if ops.ScalarLoop not in map(operation, ancestors([found], blockers=node.inputs)):
             return pt.as_tensor(found.astype("float64"))
     except (NotImplementedError, AttributeError):
         pass
@@ -54,19 +55,19 @@ def _derivative(output: Variable, predictor: Variable) -> Variable | None:
     """Forwards through the graph, so that a NaN in a branch that is not taken stays there."""
     slopes = {predictor: pt.constant(1.0, dtype="float64")}
     for node in toposort([output]):
-        name = operation(node.out)
+        kind = operation(node.out)
         moving = [
-            k for k, x in enumerate(node.inputs) if x in slopes and (name, k) != ("Switch", 0)
+            k for k, x in enumerate(node.inputs) if x in slopes and (kind, k) != (ops.Switch, 0)
         ]
         if not moving or not node.out.dtype.startswith("float"):
             continue
-        if name == "Switch":
+        if kind is ops.Switch:
             branches = (slopes.get(x, 0.0) for x in node.inputs[1:])
             slopes[node.out] = pt.switch(node.inputs[0], *branches)
             continue
         slope = sum(_partial_derivative(node, k) * slopes[node.inputs[k]] for k in moving)
         # The exponential of an impossible event's log probability is zero, and stays so.
-        is_flat = name in ("Exp", "Softplus")
+        is_flat = kind in (ops.Exp, ops.Softplus)
         slopes[node.out] = pt.switch(pt.eq(node.out, 0), 0.0, slope) if is_flat else slope
     return slopes.get(output)
 

@@ -1,9 +1,11 @@
 """Compiled routines with one C signature, so that each compiles and caches on its own.
 
-A routine takes arrays and returns nothing. Binding it to arrays gives a *handle*: the address of a
-table that holds the routine's address, then each array's address and shape. Python calls a bound
-routine without the GIL; compiled code calls it with `call(handle)`. The chain loop is therefore
-compiled once for all models, and a family's pass once for all data.
+A routine takes arrays, or named tuples of them, and returns nothing. Binding it gives a *handle*:
+the address of a table that holds the routine's address, then each array's address and shape. Python
+calls a bound routine without the GIL; compiled code calls it with `call(handle, order)`. The chain
+loop is therefore compiled once for all models, and a family's pass once for all data.
+
+Each call says to which *order* it wants the log density. A routine that cares binds `ORDER`.
 """
 
 import ctypes
@@ -23,14 +25,20 @@ import scipy
 from llvmlite import ir
 from numba.extending import intrinsic, overload
 
-from pymc_biwls.native.internals import define, reference_counts
+from pymc_biwls.compat import define, reference_counts
 
-_SIGNATURE = numba.void(numba.types.CPointer(numba.int64))
-_PROTOTYPE = ctypes.CFUNCTYPE(None, ctypes.c_int64)
-_PROTOTYPE_WITH_GIL = ctypes.PYFUNCTYPE(None, ctypes.c_int64)
+_SIGNATURE = numba.void(numba.types.CPointer(numba.int64), numba.int64)
+_PROTOTYPE = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
+_PROTOTYPE_WITH_GIL = ctypes.PYFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
 _BRIEF = 400_000  # multiply-adds: about a tenth of a millisecond
+_LONG = 1e9  # for which Ctrl-C would have to wait a quarter of a second
 _loaded: dict[tuple, Any] = {}
+_tuples: dict[str, type] = {}
 _loading = threading.Lock()
+
+ORDER = "order"
+# Each order includes those before it. Inner sub-steps need only the gradient.
+GRADIENT, VALUE, WEIGHTS = range(3)
 
 compiled: list[str] = []
 """The names of the routines that this process compiled, as opposed to loaded from disk."""
@@ -62,16 +70,17 @@ def summing(function: Callable) -> Callable:
 
 
 @intrinsic
-def call(typing_context: Any, handle: Any) -> tuple:
-    """Run a bound routine from compiled code."""
+def call(typing_context: Any, handle: Any, order: Any) -> tuple:
+    """Chain a bound routine from compiled code."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         table = builder.inttoptr(arguments[0], ir.IntType(64).as_pointer())
-        prototype = ir.FunctionType(ir.VoidType(), [table.type])
-        builder.call(builder.inttoptr(builder.load(table), prototype.as_pointer()), [table])
+        prototype = ir.FunctionType(ir.VoidType(), [table.type, ir.IntType(64)])
+        function = builder.inttoptr(builder.load(table), prototype.as_pointer())
+        builder.call(function, [table, arguments[1]])
         return context.get_dummy_value()
 
-    return numba.void(numba.int64), generate
+    return numba.void(numba.int64, numba.int64), generate
 
 
 @intrinsic
@@ -95,67 +104,67 @@ def source_digest(*files: str) -> str:
 class Routine:
     """A compiled function bound to its arrays, which it keeps alive.
 
-    Parameters
-    ----------
-    name, key
-        Together they identify the code in the disk cache.
-    build
-        Returns the jitted function. It runs only when the cache has no entry, so a warm start
-        builds and rewrites no graph.
-    arrays
-        The function's arguments, all C-contiguous.
+    `name` and `key` identify the code in the disk cache. `build` returns the jitted function, and
+    runs only when the cache has no entry, so a warm start builds and rewrites no graph.
     """
 
     def __init__(
-        self, name: str, key: str, build: Callable[[], Callable], arrays: Sequence[np.ndarray]
+        self, name: str, key: str, build: Callable[[], Callable], arguments: Sequence[Any]
     ) -> None:
-        layout = tuple((array.dtype, array.ndim) for array in arrays)
-        with _loading:
-            if (name, key, layout) not in _loaded:
-                _loaded[name, key, layout] = _load(name, key, build, layout)
-        address = _loaded[name, key, layout].address
-        table = [address]
-        for array in arrays:
-            if not array.flags.c_contiguous:
-                raise TypeError(f"The routine {name} was given an array that is not contiguous.")
-            table += (array.ctypes.data, *array.shape)
-        self._arrays = tuple(arrays)
+        self._arguments, table = arguments, [0]
         self.parts: tuple = ()
+        source = ", ".join([_unpacking(argument, table) for argument in arguments])
+        with _loading:
+            if (name, key, source) not in _loaded:
+                _loaded[name, key, source] = _load(name, key, build, source)
+        self._address = table[0] = _loaded[name, key, source].address
         self._table = np.array(table, dtype=np.int64)
-        self._address = address
         self.handle: int = self._table.ctypes.data
 
-    def __call__(self, work: float = np.inf) -> None:
+    def __call__(self, order: int = VALUE, work: float = np.inf) -> None:
         """Run. With little `work`, keep the GIL: handing it over and back would take longer."""
-        (_PROTOTYPE if work > _BRIEF else _PROTOTYPE_WITH_GIL)(self._address)(self.handle)
+        (_PROTOTYPE if work > _BRIEF else _PROTOTYPE_WITH_GIL)(self._address)(self.handle, order)
 
 
-def bind(function: Callable, *arrays: np.ndarray) -> Routine:
+def _unpacking(argument: Any, table: list[int]) -> str:
+    """Append `argument` to `table`, and return the source that takes it out again."""
+    if argument is ORDER:
+        return ORDER
+    if isinstance(argument, tuple):
+        kind: Any = type(argument)
+        _tuples[kind.__name__] = kind
+        fields = [f"{x}={_unpacking(getattr(argument, x), table)}" for x in kind._fields]
+        return f"{kind.__name__}({', '.join(fields)})"
+    if not argument.flags.c_contiguous:
+        raise TypeError("A routine was given an array that is not contiguous.")
+    slot = len(table)
+    table += (argument.ctypes.data, *argument.shape)
+    return _array_source(slot, argument.ndim, argument.dtype)
+
+
+@cache
+def _array_source(slot: int, ndim: int, dtype: np.dtype) -> str:
+    shape = "".join(f"table[{slot + 1 + axis}], " for axis in range(ndim))
+    return f"carray(pointer(table[{slot}]), ({shape}), np.{dtype.name.replace('bool', 'bool_')})"
+
+
+def bind(function: Callable, *arguments: Any) -> Routine:
     """Bind a jitted function whose code lies in its own file and in this folder."""
     key = source_digest(function.py_func.__code__.co_filename)  # type: ignore[attr-defined]
-    return Routine(function.__name__, key, lambda: function, arrays)
+    return Routine(function.__name__, key, lambda: function, arguments)
 
 
 @loop
-def _call_each(handles: np.ndarray) -> None:
+def _call_each(order: int, handles: np.ndarray) -> None:
     for handle in handles:
-        call(handle)
+        call(handle, order)
 
 
-def in_order(routines: Sequence["Routine | Callback"]) -> Routine:
+def in_order(routines: Sequence["Routine | InParallel"]) -> Routine:
     """One routine that runs several."""
-    routine = bind(_call_each, np.array([part.handle for part in routines], dtype=np.int64))
+    routine = bind(_call_each, ORDER, np.array([part.handle for part in routines], dtype=np.int64))
     routine.parts = tuple(routines)
     return routine
-
-
-class Callback:
-    """A Python function behind a handle, for compiled code to call."""
-
-    def __init__(self, function: Callable[[], object]) -> None:
-        self._function = _PROTOTYPE(lambda table: function())
-        self._table = np.array([ctypes.cast(self._function, ctypes.c_void_p).value], np.int64)
-        self.handle: int = self._table.ctypes.data
 
 
 class Halt:
@@ -173,38 +182,37 @@ class Halt:
         if self._error is not None:
             raise self._error
 
-
-def in_parallel(routines: Sequence[Routine], helpers: Executor, halt: Halt) -> Callback:
-    """Independent routines, shared out among threads."""
-
-    def share_out() -> None:
-        try:
-            list(helpers.map(Routine.__call__, routines))
-        except BaseException as error:  # it cannot cross the compiled caller
-            halt.set(error)
-
-    return Callback(share_out)
-
-
-def interruptibly(routine: Routine, halt: Halt) -> None:
-    """Run a long routine aside: Python sees no Ctrl-C while this thread is in compiled code."""
-    with ThreadPoolExecutor(1) as aside:
-        try:
-            running = aside.submit(routine)
-            while wait([running], timeout=0.1).not_done:
-                pass
-        except KeyboardInterrupt as interrupt:
-            halt.set(interrupt)
+    def watch(self, routine: Routine, work: float) -> None:
+        """Run a routine that heeds the flag; if long, aside, as compiled code hides Ctrl-C."""
+        if work < _LONG:
+            routine(work=work)
+        else:
+            with ThreadPoolExecutor(1) as aside:
+                try:
+                    running = aside.submit(routine)
+                    while wait([running], timeout=0.1).not_done:
+                        pass
+                except KeyboardInterrupt as interrupt:
+                    self.set(interrupt)
+        self.check()
 
 
-def _load(name: str, key: str, build: Callable[[], Callable], layout: tuple) -> Any:
-    arguments, slot = [], 1
-    for dtype, ndim in layout:
-        shape = "".join(f"table[{slot + 1 + axis}], " for axis in range(ndim))
-        scalar_type = "bool_" if dtype.kind == "b" else dtype.name
-        arguments.append(f"carray(pointer(table[{slot}]), ({shape}), np.{scalar_type})")
-        slot += 1 + ndim
+class InParallel:
+    """Independent routines, shared out among threads, behind a handle for compiled code."""
 
+    def __init__(self, routines: Sequence[Routine], helpers: Executor, halt: Halt) -> None:
+        def share_out(table: int, order: int) -> None:
+            try:
+                list(helpers.map(lambda routine: routine(order), routines))
+            except BaseException as error:  # it cannot cross the compiled caller
+                halt.set(error)
+
+        self._function = _PROTOTYPE(share_out)
+        self._table = np.array([ctypes.cast(self._function, ctypes.c_void_p).value], np.int64)
+        self.handle: int = self._table.ctypes.data
+
+
+def _load(name: str, key: str, build: Callable[[], Callable], arguments: str) -> Any:
     def body(*arrays: np.ndarray) -> None:
         """Stands for the jitted function until Numba misses the cache and asks for it."""
 
@@ -219,9 +227,9 @@ def _load(name: str, key: str, build: Callable[[], Callable], layout: tuple) -> 
         return define("def forward(*arrays): function(*arrays)", "forward", {"function": function})
 
     entry = define(
-        f"def biwls_{name}(table): body({', '.join(arguments)})",
+        f"def biwls_{name}(table, {ORDER}): body({arguments})",
         f"biwls_{name}",
-        {"body": body, "carray": numba.carray, "pointer": _pointer, "np": np},
-        key=hashlib.sha256(f"{key} {layout}".encode()).hexdigest(),
+        {"body": body, "carray": numba.carray, "pointer": _pointer, "np": np, **_tuples},
+        key=hashlib.sha256(f"{key} {arguments}".encode()).hexdigest(),
     )
     return numba.cfunc(_SIGNATURE, cache=pytensor.config.numba__cache)(entry)

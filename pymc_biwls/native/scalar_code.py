@@ -8,54 +8,54 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import toposort
 
+from pymc_biwls.compat import define, jit_scalar, ops
 from pymc_biwls.native import vector_math
-from pymc_biwls.native.internals import define, jit_scalar
 from pymc_biwls.native.routine import inlined
 
-_INFIX = {"Add": "+", "Sub": "-", "Mul": "*", "TrueDiv": "/", "AND": "&", "OR": "|"}
-_INFIX |= {"LT": "<", "LE": "<=", "GT": ">", "GE": ">=", "EQ": "==", "NEQ": "!="}
-_ON_TRUTHS = {"Add": "OR", "Maximum": "OR", "Mul": "AND", "Minimum": "AND"}
+_INFIX = {ops.Add: "+", ops.Sub: "-", ops.Mul: "*", ops.TrueDiv: "/", ops.AND: "&", ops.OR: "|"}
+_INFIX |= {ops.LT: "<", ops.LE: "<=", ops.GT: ">", ops.GE: ">=", ops.EQ: "==", ops.NEQ: "!="}
+_ON_TRUTHS = {ops.Add: ops.OR, ops.Maximum: ops.OR, ops.Mul: ops.AND, ops.Minimum: ops.AND}
 
 # Each operation as a series of expressions in its arguments {0}, {1}, ... and in the results of
 # the earlier expressions, which follow them. Equal expressions are computed once, so that a
 # softplus and a sigmoid of one number share their exponential.
 _DECAY = ("abs({0})", "exp_negative(-{1})")
-_RECIPES: dict[str, tuple[str, ...]] = {
-    "Neg": ("-{0}",),
-    "Abs": ("abs({0})",),
-    "Sqr": ("{0} * {0}",),
-    "Sqrt": ("math.sqrt({0})",),
-    "Reciprocal": ("1.0 / {0}",),
-    "Identity": ("{0}",),
-    "Second": ("{1}",),
-    "IsNan": ("{0} != {0}",),
-    "IsInf": ("abs({0}) == inf",),
-    "Sign": ("select({0} > 0.0, 1.0, select({0} < 0.0, -1.0, 1.0 * {0}))",),
-    "Clip": ("select({0} < {1}, {1}, select({0} > {2}, {2}, {0}))",),
-    "Maximum": ("select(({0} < {1}) | ({1} != {1}), {1}, {0})",),
-    "Minimum": ("select(({0} > {1}) | ({1} != {1}), {1}, {0})",),
-    "Exp": ("exp({0})",),
-    "Expm1": ("expm1({0})",),
-    "Log": ("log({0})",),
-    "Log1p": ("log1p({0})",),
-    "Pow": (
+_RECIPES: dict[type, tuple[str, ...]] = {
+    ops.Neg: ("-{0}",),
+    ops.Abs: ("abs({0})",),
+    ops.Sqr: ("{0} * {0}",),
+    ops.Sqrt: ("math.sqrt({0})",),
+    ops.Reciprocal: ("1.0 / {0}",),
+    ops.Identity: ("{0}",),
+    ops.Second: ("{1}",),
+    ops.IsNan: ("{0} != {0}",),
+    ops.IsInf: ("abs({0}) == inf",),
+    ops.Sign: ("select({0} > 0.0, 1.0, select({0} < 0.0, -1.0, 1.0 * {0}))",),
+    ops.Clip: ("select({0} < {1}, {1}, select({0} > {2}, {2}, {0}))",),
+    ops.Maximum: ("select(({0} < {1}) | ({1} != {1}), {1}, {0})",),
+    ops.Minimum: ("select(({0} > {1}) | ({1} != {1}), {1}, {0})",),
+    ops.Exp: ("exp({0})",),
+    ops.Expm1: ("expm1({0})",),
+    ops.Log: ("log({0})",),
+    ops.Log1p: ("log1p({0})",),
+    ops.Pow: (
         "abs({0})",
         "log({2})",
         "select({1} == 0.0, 1.0, exp({1} * {3}))",
         "0.5 * {1} - np.floor(0.5 * {1})",
         "select(({0} >= 0.0) | ({5} == 0.0), {4}, select({5} == 0.5, -{4}, nan))",
     ),
-    "Log1mexp": ("select({0} < -0.7, log1p(-exp({0})), log(-expm1({0})))",),
-    "GammaLn": ("gammaln({0})",),
-    "Psi": ("digamma({0})",),
-    "Softplus": (*_DECAY, "log1p_unit({2})", "select({0} > 0.0, {0}, 0.0) + {3}"),
-    "Sigmoid": (*_DECAY, "1.0 / (1.0 + {2})", "select({0} < 0.0, {2} * {3}, {3})"),
-    "Erfcx": (
+    ops.Log1mexp: ("select({0} < -0.7, log1p(-exp({0})), log(-expm1({0})))",),
+    ops.GammaLn: ("gammaln({0})",),
+    ops.Psi: ("digamma({0})",),
+    ops.Softplus: (*_DECAY, "log1p_unit({2})", "select({0} > 0.0, {0}, 0.0) + {3}"),
+    ops.Sigmoid: (*_DECAY, "1.0 / (1.0 + {2})", "select({0} < 0.0, {2} * {3}, {3})"),
+    ops.Erfcx: (
         "abs({0})",
         "erfcx_positive({1})",
         "select({0} < 0.0, 2.0 * exp({1} * {1}) - {2}, {2})",
     ),
-    "Erfc": (
+    ops.Erfc: (
         "abs({0})",
         "erfcx_positive({1})",
         "exp_negative(-{1} * {1}) * {2}",
@@ -67,12 +67,7 @@ _RECIPES: dict[str, tuple[str, ...]] = {
 class ScalarCode:
     """The statements that compute `outputs`, split by whether they change within the loop.
 
-    Parameters
-    ----------
-    inputs
-        The source expression of each input of the graph.
-    fixed
-        The inputs that are the same on every turn of the loop.
+    `inputs` gives each input's source expression, and `fixed` those that the loop leaves alone.
     """
 
     def __init__(
@@ -119,26 +114,26 @@ class ScalarCode:
         return symbols[-1]
 
     def _recipe(self, node: Apply) -> tuple[str, ...]:
-        operation = type(node.op.scalar_op).__name__
+        operation = type(node.op.scalar_op)
         slots = [f"{{{position}}}" for position in range(len(node.inputs))]
         is_boolean = node.out.dtype == "bool"
         if is_boolean and operation in _ON_TRUTHS:
             operation = _ON_TRUTHS[operation]
         if operation in _INFIX:
             return (f" {_INFIX[operation]} ".join(slots),)
-        if operation == "Switch":
+        if operation is ops.Switch:
             return ("select({0} != 0, {1}, {2})" + (" != 0" if is_boolean else ""),)
-        if operation == "Cast":
+        if operation is ops.Cast:
             if node.inputs[0].dtype.startswith("float") and "int" in node.out.dtype:
                 return ("np.trunc({0})",)
             return ("{0} != 0" if is_boolean else "1.0 * {0}",)
-        if operation == "Pow" and isinstance(node.inputs[1], Constant):
+        if operation is ops.Pow and isinstance(node.inputs[1], Constant):
             exponent = float(node.inputs[1].data)
             if exponent.is_integer() and 0 < exponent < 9:
                 return (" * ".join(["{0}"] * int(exponent)),)
         if operation in _RECIPES:
             return _RECIPES[operation]
-        function = f"{operation}_{len(self.names)}"
+        function = f"{operation.__name__}_{len(self.names)}"
         self.names[function] = jit_scalar(node)
         typed = (f"np.{x.dtype}({slot})" for x, slot in zip(node.inputs, slots, strict=True))
         return (f"{function}({', '.join(typed).replace('np.bool(', 'np.bool_(')})",)

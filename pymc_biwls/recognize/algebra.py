@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from pytensor.graph.basic import Constant, Variable
 
+from pymc_biwls.compat import ops
 from pymc_biwls.evaluation import operation, pending_nodes
 
 _MOST_TERMS = 64  # links have a handful; more means a graph that is no link
@@ -133,36 +134,36 @@ class Algebra:
         self._unknowns = {x: self._symbol(f"input {k}") for k, x in enumerate(unknowns)}
         self._known = self._unknowns | {x: number(column) for x, column in data.items()}
         one = number(1)
-        self._rules: dict[str, Callable[..., Expression]] = {
-            "Add": self.add,
-            "Sub": self.subtract,
-            "Neg": lambda x: scaled(x, -1),
-            "Mul": times,
-            "TrueDiv": lambda x, y: times(x, raised(y, -1)),
-            "Reciprocal": lambda x: raised(x, -1),
-            "Sqr": lambda x: raised(x, 2),
-            "Sqrt": lambda x: raised(x, 0.5),
-            "Pow": self._power,
-            "Abs": _require_positive,
-            "Sign": lambda x: number(np.sign(_require_positive(x).coefficient)),
-            "Second": lambda _, x: x,
-            "Exp": self.exp,
-            "Exp2": lambda x: self.exp(scaled(x, math.log(2))),
-            "Expm1": lambda x: self.subtract(self.exp(x), one),
-            "Log": self.log,
-            "Log2": lambda x: scaled(self.log(x), 1 / math.log(2)),
-            "Log10": lambda x: scaled(self.log(x), 1 / math.log(10)),
-            "Log1p": lambda x: self.log(self.add(one, x)),
-            "Log1mexp": lambda x: self.log(self.subtract(one, self.exp(x))),
-            "Softplus": lambda x: self.log(self.add(one, self.exp(x))),
-            "Sigmoid": self._sigmoid,
-            "Tanh": lambda x: self.subtract(scaled(self._sigmoid(scaled(x, 2)), 2), one),
-            "Erf": self._erf,
-            "Erfc": lambda x: self.subtract(one, self._erf(x)),
-            "Erfinv": self._erfinv,
-            "Erfcinv": lambda x: self._erfinv(self.subtract(one, x)),
-            "EQ": self._equals,
-            "Switch": self._switch,
+        self._rules: dict[type, Callable[..., Expression]] = {
+            ops.Add: self.add,
+            ops.Sub: self.subtract,
+            ops.Neg: lambda x: scaled(x, -1),
+            ops.Mul: times,
+            ops.TrueDiv: lambda x, y: times(x, raised(y, -1)),
+            ops.Reciprocal: lambda x: raised(x, -1),
+            ops.Sqr: lambda x: raised(x, 2),
+            ops.Sqrt: lambda x: raised(x, 0.5),
+            ops.Pow: self._power,
+            ops.Abs: _require_positive,
+            ops.Sign: lambda x: number(np.sign(_require_positive(x).coefficient)),
+            ops.Second: lambda _, x: x,
+            ops.Exp: self.exp,
+            ops.Exp2: lambda x: self.exp(scaled(x, math.log(2))),
+            ops.Expm1: lambda x: self.subtract(self.exp(x), one),
+            ops.Log: self.log,
+            ops.Log2: lambda x: scaled(self.log(x), 1 / math.log(2)),
+            ops.Log10: lambda x: scaled(self.log(x), 1 / math.log(10)),
+            ops.Log1p: lambda x: self.log(self.add(one, x)),
+            ops.Log1mexp: lambda x: self.log(self.subtract(one, self.exp(x))),
+            ops.Softplus: lambda x: self.log(self.add(one, self.exp(x))),
+            ops.Sigmoid: self._sigmoid,
+            ops.Tanh: lambda x: self.subtract(scaled(self._sigmoid(scaled(x, 2)), 2), one),
+            ops.Erf: self._erf,
+            ops.Erfc: lambda x: self.subtract(one, self._erf(x)),
+            ops.Erfinv: self._erfinv,
+            ops.Erfcinv: lambda x: self._erfinv(self.subtract(one, x)),
+            ops.EQ: self._equals,
+            ops.Switch: self._switch,
         }
 
     def affine(self, output: Variable) -> tuple[np.ndarray, dict[Variable, np.ndarray]]:
@@ -187,11 +188,11 @@ class Algebra:
             return number(x.data) if isinstance(x, Constant) else self._known[x]
 
         for node in pending_nodes([output], self._known):
-            name, operands = operation(node.outputs[0]), map(known, node.inputs)
-            if name == "Cast" and node.out.dtype.startswith("float"):
+            kind, operands = operation(node.outputs[0]), map(known, node.inputs)
+            if kind is ops.Cast and node.out.dtype.startswith("float"):
                 self._known[node.out] = next(operands)
-            elif name in self._rules:
-                self._known[node.out] = self._rules[name](*operands)
+            elif kind in self._rules:
+                self._known[node.out] = self._rules[kind](*operands)
             else:
                 raise Unproved
         return known(output)

@@ -13,13 +13,13 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import ancestors
 
+from pymc_biwls.compat import LOCATION_SCALE, ops
 from pymc_biwls.evaluation import BatchEvaluator, Evaluator, constant, evaluate, operation
-from pymc_biwls.recognize.graphs import is_positive
+from pymc_biwls.recognize.inspection import is_positive
 from pymc_biwls.recognize.model_graph import ModelGraph
-from pymc_biwls.structure import Block
+from pymc_biwls.regression import Block, Piece
 
-_LOCATION_SCALE = {"t", "laplace", "cauchy", "logistic"}
-_NORMAL_UNDER = {"zero_sum_normal": "zerosum", "lognormal": "log"}  # their default transforms
+_NORMAL_UNDER = {"ZeroSumNormal": "zerosum", "lognormal": "log"}  # their default transforms
 _CONCENTRATED_UNDER = {"gamma": "log", "invgamma": "log", "beta": "logodds"}
 
 
@@ -50,7 +50,9 @@ def _concentrated(kind: str, first: Variable, second: Variable) -> Standardisati
 
 def _correlated(mean: Variable, covariance: Variable) -> Standardisation:
     while covariance.ndim > 2 and covariance.type.shape[0] == 1:
-        covariance = covariance.owner.inputs[0] if _only_expands(covariance) else covariance[0]
+        node = covariance.owner
+        only_expands = operation(covariance) is ops.DimShuffle and node.op.is_left_expand_dims
+        covariance = node.inputs[0] if only_expands else covariance[0]
     factor = _cholesky(covariance)
 
     def times(matrix: Variable, x: Variable) -> Variable:
@@ -63,15 +65,11 @@ def _correlated(mean: Variable, covariance: Variable) -> Standardisation:
     )
 
 
-def _only_expands(variable: Variable) -> bool:
-    return operation(variable) == "DimShuffle" and variable.owner.op.is_left_expand_dims
-
-
 def _cholesky(covariance: Variable) -> Variable:
     """A lower triangular root: the user's own if they gave `chol=`, which cannot fail."""
-    if operation(covariance) == "Dot" and covariance.ndim == 2:
+    if operation(covariance) is ops.Dot and covariance.ndim == 2:
         left, right = covariance.owner.inputs
-        is_transpose = operation(right) == "DimShuffle" and right.owner.op.is_matrix_transpose
+        is_transpose = operation(right) is ops.DimShuffle and right.owner.op.is_matrix_transpose
         if is_transpose and right.owner.inputs[0] is left and _is_packed_factor(left):
             return left
     return pt.linalg.cholesky(covariance)
@@ -79,7 +77,7 @@ def _cholesky(covariance: Variable) -> Variable:
 
 def _is_packed_factor(matrix: Variable) -> bool:
     """Whether `matrix` is zeros with entries set on and below the diagonal, as LKJ priors give."""
-    if operation(matrix) != "AdvancedIncSubtensor":
+    if operation(matrix) is not ops.AdvancedIncSubtensor:
         return False
     background, _, *indices = matrix.owner.inputs
     if any(
@@ -103,16 +101,9 @@ def _random_walk(length: int, *parameters: Variable) -> Standardisation:
 class Coordinates:
     """The layout of the sampled variables, their Normal priors, and the way back to the user's.
 
-    Attributes
-    ----------
-    variables
-        The graph input that holds each sampled variable's coordinates.
-    terms
-        For each sampled variable without a Normal or flat prior, its log density in `variables`.
-    constraints
-        Terms that keep the scales of standardised variables positive, where nothing else does.
-    log_jacobians
-        Graphs over the model's values that sum to the log Jacobian of the standardisation.
+    `variables` holds the graph input for each sampled variable's coordinates, and `terms` its log
+    density in them, unless its prior is Normal or flat. `constraints` are terms that keep the
+    scales of standardised variables positive, where nothing else does.
     """
 
     def __init__(self, graph: ModelGraph, names: Sequence[str]) -> None:
@@ -124,7 +115,7 @@ class Coordinates:
         self.terms: dict[str, Variable] = {}
         self.standardised: set[str] = set()
         self.constraints: list[Variable] = []
-        self.log_jacobians: list[Variable] = []
+        self._log_jacobians: list[Variable] = []
         self.given = {name: value for name, value in graph.values.items() if name not in names}
         size = 0
         for name in names:
@@ -138,7 +129,7 @@ class Coordinates:
         """Graphs over the model's values, as graphs over the coordinates and the given values."""
         if not self.standardised:
             return list(outputs)
-        return self._graph.graphs.tidy(outputs, self._replaced)
+        return self._graph.inspector.tidy(outputs, self._replaced)
 
     def _add(self, name: str) -> None:
         graph, block = self._graph, self.blocks[name]
@@ -148,10 +139,10 @@ class Coordinates:
             kind = ""
         elif kind == "lognormal":
             kind = "normal"
-        elif kind == "zero_sum_normal":
+        elif kind == "ZeroSumNormal":
             kind, parameters = "normal", [pt.zeros(()), *parameters]
-        is_fixed = not any(map(graph.graphs.roots, parameters))
-        if any(map(graph.graphs.shape_setters, parameters)):
+        is_fixed = not any(map(graph.inspector.roots, parameters))
+        if any(map(graph.inspector.shape_setters, parameters)):
             kind = ""
 
         if kind == "normal" and is_fixed:
@@ -161,11 +152,11 @@ class Coordinates:
         elif (change := self._standardisation(value, kind, parameters)) is not None:
             z = self.variables[name] = value.type(name)
             self._from_values[name] = change.from_value(value)
-            graph.graphs.point[z] = np.zeros(block.shape, dtype=value.dtype)
+            graph.inspector.point[z] = np.zeros(block.shape, dtype=value.dtype)
             self.standardised.add(name)
             (self._replaced[value],) = self.rewrite([change.to_value(z)])
-            self.log_jacobians.append(pt.broadcast_to(change.log_scales, block.shape))
-            if kind in _LOCATION_SCALE or kind in _CONCENTRATED_UNDER:
+            self._log_jacobians.append(pt.broadcast_to(change.log_scales, block.shape))
+            if kind in LOCATION_SCALE or kind in _CONCENTRATED_UNDER:
                 (self.terms[name],) = self.rewrite([graph.terms[name] + change.log_scales])
                 return
             self.prior_precision[block.span] = 1.0
@@ -184,12 +175,24 @@ class Coordinates:
             return _correlated(*parameters)
         if kind == "gaussian_random_walk":
             return _random_walk(value.type.shape[0], *parameters)
-        if kind in _LOCATION_SCALE and self._graph.graphs.roots(parameters[-1]):
+        if kind in LOCATION_SCALE and self._graph.inspector.roots(parameters[-1]):
             return _shifted(*parameters[-2:])
         shapes = parameters if kind == "beta" else parameters[:1]
-        if kind in _CONCENTRATED_UNDER and any(map(self._graph.graphs.roots, shapes)):
+        if kind in _CONCENTRATED_UNDER and any(map(self._graph.inspector.roots, shapes)):
             return _concentrated(kind, *(x.astype("float64") for x in parameters))
         return None
+
+    def piece(self, output: Variable) -> Piece:
+        """A graph over the coordinates and the given values, with those that it takes."""
+        roots = self._graph.inspector.roots(output)
+        sampled = {name: x for name, x in self.variables.items() if x in roots}
+        given = {name: x for name, x in self.given.items() if x in roots}
+        return Piece(output.astype("float64"), sampled, given)
+
+    def log_density(self) -> Variable:
+        """PyMC's, with the standardisation's Jacobian, as a graph over the coordinates."""
+        terms = self.rewrite([*self._graph.terms.values(), *self._log_jacobians])
+        return pt.sum([term.sum() for term in terms])
 
     def is_signed(self, name: str) -> bool:
         """Whether the variable is a coefficient, as a Normal, flat or standardised one is."""
@@ -224,6 +227,23 @@ class Coordinates:
             for name, part in zip(self._from_values, restored, strict=True):
                 parts[name] = part.astype(values[name].dtype, copy=False)
         return {values[name].name: part for name, part in parts.items()}
+
+    def to_points(self, draws: np.ndarray, given: Mapping[str, np.ndarray]) -> list[dict]:
+        """A PyMC point for each row of `draws`."""
+        fixed = {self.given[name].name: value for name, value in given.items()}
+        values = self.to_values(draws, given).items()
+        return [fixed | {name: x[row, ...] for name, x in values} for row in range(len(draws))]
+
+    def log_jacobian(self, point: Mapping[str, np.ndarray]) -> float:
+        """Of the map from the coordinates to a PyMC point."""
+        if not self.standardised:
+            return 0.0
+        values = (point[x.name] for x in self._graph.values.values())
+        return sum(np.sum(x, dtype=float) for x in self._log_scales(*values))
+
+    @cached_property
+    def _log_scales(self) -> Evaluator:
+        return Evaluator(list(self._graph.values.values()), self._log_jacobians)
 
     @cached_property
     def _standardise(self) -> Evaluator:

@@ -8,9 +8,10 @@ from pytensor.compile import SharedVariable
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
+from pymc_biwls.compat import ops
 from pymc_biwls.errors import InvalidDataError, quoted
 from pymc_biwls.evaluation import constant, evaluate, operation, stabilised
-from pymc_biwls.recognize.graphs import data_in
+from pymc_biwls.recognize.inspection import data_in
 from pymc_biwls.recognize.model_graph import ModelGraph
 
 _NARROW = ("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32")
@@ -24,7 +25,7 @@ def check_data(graph: ModelGraph) -> None:
         _check_finite(name, graph)
         _check_casts(name, graph)
         _check_narrow_arithmetic(name, graph)
-        bad = ~np.isfinite(evaluate([term], graph.graphs.point)[0])
+        bad = ~np.isfinite(evaluate([term], graph.inspector.point)[0])
         if bad.any():
             bad &= _always_bad(stabilised([term])[0], graph)
         if bad.any():
@@ -42,7 +43,7 @@ def _check_finite(name: str, graph: ModelGraph) -> None:
             continue
         broken = ~np.isfinite(entries)
         places = np.transpose(data.coords)[broken] if sp.issparse(data) else np.argwhere(broken)
-        zeros = {x: np.zeros_like(start) for x, start in graph.graphs.point.items()}
+        zeros = {x: np.zeros_like(start) for x, start in graph.inspector.point.items()}
         spoiled = np.atleast_1d(~np.isfinite(evaluate([term], zeros)[0]))
         axis = data.shape.index(len(spoiled)) if len(spoiled) in data.shape else 0
         counts = np.full(len(places), spoiled.any())
@@ -65,12 +66,12 @@ def _check_casts(name: str, graph: ModelGraph) -> None:
     if name not in graph.observed:
         return
     for variable in (graph.observed[name], *graph.distributions[name].parameters):
-        while operation(variable) == "DimShuffle":
+        while operation(variable) is ops.DimShuffle:
             variable = variable.owner.inputs[0]
         source = variable
-        while operation(source) in ("Cast", "DimShuffle"):
+        while operation(source) in (ops.Cast, ops.DimShuffle):
             source = source.owner.inputs[0]
-        if source is variable or "int" not in variable.dtype or graph.graphs.roots(source):
+        if source is variable or "int" not in variable.dtype or graph.inspector.roots(source):
             continue
         before, after = (np.ravel(constant(x)) for x in (source, variable))
         if (changed := np.flatnonzero(before != after)).size:
@@ -86,8 +87,15 @@ def _check_casts(name: str, graph: ModelGraph) -> None:
 def _check_narrow_arithmetic(name: str, graph: ModelGraph) -> None:
     """On `pm.Data`, True + True or an overflow gives one result in NumPy and another in Numba."""
     for variable in ancestors([graph.terms[name]]):
-        is_arithmetic = operation(variable) in ("Add", "Sub", "Mul", "Neg", "Sqr", "Pow")
-        if not is_arithmetic or variable.dtype not in _NARROW or graph.graphs.roots(variable):
+        is_arithmetic = operation(variable) in (
+            ops.Add,
+            ops.Sub,
+            ops.Mul,
+            ops.Neg,
+            ops.Sqr,
+            ops.Pow,
+        )
+        if not is_arithmetic or variable.dtype not in _NARROW or graph.inspector.roots(variable):
             continue
         if sources := [x.name for x in data_in([variable]) if isinstance(x, SharedVariable)]:
             wide = variable.owner.op(*(x.astype("float64") for x in variable.owner.inputs))
@@ -107,7 +115,7 @@ def _always_bad(term: Variable, graph: ModelGraph) -> np.ndarray:
             x: (keep * start + shift + spread * rng.uniform(-1, 1, start.shape)).astype(x.dtype)
             if x.dtype.startswith("float")
             else keep * start + (shift > 0)
-            for x, start in graph.graphs.point.items()
+            for x, start in graph.inspector.point.items()
         }
         bad = bad & ~np.isfinite(evaluate([term], point)[0])
     return bad

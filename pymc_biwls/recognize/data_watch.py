@@ -8,7 +8,7 @@ import scipy.sparse as sp
 from pytensor.compile import SharedVariable
 
 from pymc_biwls.evaluation import constant
-from pymc_biwls.recognize.graphs import data_in
+from pymc_biwls.recognize.inspection import data_in
 from pymc_biwls.recognize.model_graph import ModelGraph
 
 _CHUNK = 2**20  # elements of a strided array that are copied at a time
@@ -20,10 +20,7 @@ class DataWatch:
         # The log density has arrays that the model's own graph lacks, as in a CustomDist's logp.
         self._sources = data_in([*graph.untouched.values(), *graph.model.basic_RVs])
         self._shared = [(x, constant(x)) for x in self._sources if isinstance(x, SharedVariable)]
-        self._checksums = self._contents()
-
-    def _contents(self) -> list[int]:
-        return [_checksum(constant(source)) for source in self._sources]
+        self._checksums = [_checksum(constant(source)) for source in self._sources]
 
     def is_replaced(self) -> bool:
         """Whether `pm.set_data` has put in another array, or the model has grown. This is quick."""
@@ -32,7 +29,7 @@ class DataWatch:
 
     def is_edited(self) -> bool:
         """Whether an array was changed in place. This reads all the data."""
-        return self._contents() != self._checksums
+        return [_checksum(constant(source)) for source in self._sources] != self._checksums
 
 
 def _checksum(array: Any) -> int:

@@ -9,12 +9,10 @@ from pytensor.graph.basic import Variable
 
 from pymc_biwls.recognize.forms import ONE, Term, split
 from pymc_biwls.recognize.quantities import Quantities
-from pymc_biwls.structure import Effects
-
-_FEW_SPARSE = 100  # with fewer unscaled sparse coefficients, a dense factor is the faster
+from pymc_biwls.regression import Effects
 
 
-class Layout(NamedTuple):
+class Values(NamedTuple):
     mixing: sp.csr_array
     leaves: dict[Variable, slice]
     products: np.ndarray
@@ -23,19 +21,11 @@ class Layout(NamedTuple):
     is_linear: bool
 
 
-class ValueLayout:
+class EffectFinder:
     """Sorts the atoms in `mixing` into effects, links between effects, and plain products.
 
-    Parameters
-    ----------
-    mixing
-        From atoms without bundles to the columns of all designs.
-    leaf_inputs
-        The coordinates on which each leaf depends.
-    block_size
-        For each coordinate, the size of its variable.
-    is_sparse_column, may_be_effect
-        Masks over the columns and over the coordinates.
+    `mixing` goes from atoms without bundles to the multipliers. `leaf_inputs` holds the coordinates
+    on which each leaf depends. Without `with_effects`, every scaled coefficient is a product.
     """
 
     def __init__(
@@ -44,26 +34,20 @@ class ValueLayout:
         mixing: Term,
         leaf_inputs: dict[Variable, np.ndarray],
         block_size: np.ndarray,
-        is_sparse_column: np.ndarray,
-        may_be_effect: np.ndarray,
+        with_effects: bool,
     ) -> None:
         self._quantities, self._leaf_inputs = quantities, leaf_inputs
         self._matrix, self._size = mixing.matrix, quantities.coordinates
         self._factor, self._base = split(mixing.atoms)
         # Arrays over the coordinates start with an entry for the quantity 1.
-        self._is_free = np.append(False, may_be_effect & ~self._reached(self._factor)[1])
+        self._is_free = np.append(False, with_effects & ~self._reached(self._factor)[1])
         atom_counts = np.bincount(self._base, minlength=self._size + 1)
         self._is_scaled = np.zeros(self._size + 1, dtype=bool)
         self._is_scaled[self._base[self._factor != ONE]] = True
         # Larger variables come later and are factored first, which keeps the factor sparse.
         self._order = np.lexsort((-atom_counts[1:], block_size)) + 1
         self._own_atom, self._owner = self._match(atom_counts)
-
-        in_dense = np.zeros(self._size + 1, dtype=bool)
-        in_dense[self._base[self._matrix[~is_sparse_column].indices]] = True
-        is_sparse = self._is_free & ~self._is_scaled & ~in_dense & np.append(False, block_size > 1)
-        is_sparse &= np.append(False, block_size >= _FEW_SPARSE)
-        self._is_effect = (self._is_scaled & (self._own_atom >= 0)) | is_sparse
+        self._is_effect = self._is_scaled & (self._own_atom >= 0)
 
     def _match(self, atom_counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each coordinate's own atom, and for each other atom the effect that it links to.
@@ -111,7 +95,7 @@ class ValueLayout:
                 drivers[self._leaf_inputs[leaf]] = True
         return reached, drivers
 
-    def result(self) -> Layout:
+    def result(self) -> Values:
         size, quantities = self._size, self._quantities
         in_effect = self._is_effect[self._base]
         quantity = self._base.copy()
@@ -137,7 +121,7 @@ class ValueLayout:
             for leaf, numbers in quantities.leaves.items()
             if reached[numbers].any()
         }
-        return Layout(
+        return Values(
             sp.csr_array(self._matrix @ to_values),
             leaves,
             position[np.array(products, dtype=int).reshape(-1, 3)],
@@ -155,7 +139,7 @@ class ValueLayout:
         links = links[np.argsort(rank[self._owner[links]], kind="stable")]
         return Effects(
             coordinate=effects - 1,
-            scale=position[np.append(self._factor, ONE)[own]],
+            scale=position[self._factor[own]],
             link_start=np.searchsorted(rank[self._owner[links]], np.arange(len(effects) + 1)),
             link_scale=position[self._factor[links]],
             link_source=self._base[links] - 1,

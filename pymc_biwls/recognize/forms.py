@@ -6,12 +6,13 @@ An atom is one int64 that stands for a product of two numbered quantities, a fac
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
 
 from pymc_biwls.families.base import Family
+from pymc_biwls.matrices import Matrix
 
 ONE = 0
 """The number of the quantity 1."""
@@ -29,8 +30,7 @@ def split(atoms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 class Term(NamedTuple):
     """`matrix @ atoms`. A design matrix stays as the user gave it: dense or sparse, not copied."""
 
-    matrix: Any
-    """A NumPy array or a SciPy CSR array."""
+    matrix: Matrix
     atoms: np.ndarray
 
 
@@ -97,7 +97,7 @@ class Form:
         terms = tuple(Term(matrix @ own, atoms) for own, atoms in self.terms)
         return Form(shape, terms, self.mapped_offset(matrix))
 
-    def mapped_offset(self, matrix: np.ndarray | sp.csr_array) -> np.ndarray:
+    def mapped_offset(self, matrix: Matrix) -> np.ndarray:
         if not self.offset.any():
             return np.zeros(())
         return matrix @ np.broadcast_to(self.offset, self.size)
@@ -176,13 +176,13 @@ def concatenated(forms: Sequence[Form]) -> Form:
     return Form((starts[-1],), (term,), offset)
 
 
-def _rows(matrix: np.ndarray | sp.csr_array, index: np.ndarray) -> np.ndarray | sp.csr_array:
+def _rows(matrix: Matrix, index: np.ndarray) -> Matrix:
     if isinstance(matrix, np.ndarray) and matrix.shape == (1, 1):
         return np.broadcast_to(matrix[0, 0], (len(index), 1))
     return matrix[index]
 
 
-def _scale_rows(matrix: np.ndarray | sp.csr_array, weight: np.ndarray) -> np.ndarray | sp.csr_array:
+def _scale_rows(matrix: Matrix, weight: np.ndarray) -> Matrix:
     if isinstance(matrix, np.ndarray):
         return matrix * weight[:, None]
     data = matrix.data * np.repeat(weight, np.diff(matrix.indptr))

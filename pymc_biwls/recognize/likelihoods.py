@@ -6,23 +6,18 @@ import numpy as np
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
+from pymc_biwls.compat import ops
 from pymc_biwls.evaluation import constant, operation
 from pymc_biwls.families.base import SPELLINGS
 from pymc_biwls.recognize.classes import read_classes
 from pymc_biwls.recognize.coordinates import Coordinates
-from pymc_biwls.recognize.forms import Form, Reading
-from pymc_biwls.recognize.graphs import first_operation
+from pymc_biwls.recognize.forms import Reading
+from pymc_biwls.recognize.inspection import first_operation
 from pymc_biwls.recognize.linear import LinearReader, NotLinear, ProductOfCoefficients
 from pymc_biwls.recognize.links import affine_form
 from pymc_biwls.recognize.model_graph import ModelGraph
 from pymc_biwls.recognize.own_density import read_own_density
 from pymc_biwls.recognize.quantities import Quantities
-
-_JUMPS = {"Floor", "Ceil", "Trunc", "RoundHalfToEven", "RoundHalfAwayFromZero", "IntDiv", "Mod"}
-_JUMPS |= {"Argmax", "ArgSortOp", "SearchsortedOp"}
-_COMPARISONS = {"LT", "LE", "GT", "GE"}
-_WAVES = {"Sin", "Cos", "Tan"}
-_FOLDS = {"Sqr", "Pow", "Cosh"}
 
 
 class ShapeVaries(NotLinear):
@@ -36,29 +31,29 @@ def read_likelihood(
     (term,) = coordinates.rewrite([graph.terms[name]])
     if name not in graph.observed:
         term = summands(term, graph)
-    shape = graph.graphs.shape(term)
-    reader = LinearReader(graph.graphs, coordinates, quantities, max(shape, default=1))
+    shape = graph.inspector.shape(term)
+    reader = LinearReader(graph.inspector, coordinates, quantities, max(shape, default=1))
     _refuse_varying_shapes(reader, term)
-    if jump := first_operation([term], _JUMPS, reader.is_sampled):
+    if jump := first_operation([term], ops.JUMPS, reader.is_sampled):
         raise NotLinear(jump)
     kind, parameters = graph.distributions.get(name, ("Potential", []))
     if kind == "Mixture":
         raise NotLinear("Mixture")
     parameters = coordinates.rewrite(parameters)
-    is_data = parameters and not graph.graphs.roots(outcome := graph.observed[name])
+    is_data = parameters and not graph.inspector.roots(outcome := graph.observed[name])
     if is_data and (reading := _read_built_in(reader, kind, parameters, outcome, shape)):
         return [reading]
 
     def varies_by_row(variable: Variable) -> bool:
-        return reader.is_sampled(variable) and graph.graphs.size(variable) > 1
+        return reader.is_sampled(variable) and graph.inspector.size(variable) > 1
 
     if step := _step_or_wave(parameters, varies_by_row):
         raise NotLinear(step)
     title = kind.title().replace("_", "") if kind.islower() else kind
     readings = read_own_density(title, reader, term)
     if any(reading.family.has_valleys for reading in readings):
-        fold = first_operation(parameters, _FOLDS, varies_by_row)
-        if fold := fold or first_operation([term], _WAVES, reader.is_sampled):
+        fold = first_operation(parameters, ops.FOLDS, varies_by_row)
+        if fold := fold or first_operation([term], ops.WAVES, reader.is_sampled):
             raise NotLinear(fold)
     return readings
 
@@ -67,37 +62,37 @@ def _refuse_varying_shapes(reader: LinearReader, term: Variable) -> None:
     for variable in ancestors([term]):
         if variable.owner and reader.is_sampled(variable):
             for array in (variable, *variable.owner.inputs):
-                if setters := reader.graphs.shape_setters(array):
+                if setters := reader.inspector.shape_setters(array):
                     raise ShapeVaries(min(setter.name for setter in setters))
 
 
-def _step_or_wave(parameters: list[Variable], among: Callable[[Variable], bool]) -> str | None:
+def _step_or_wave(parameters: list[Variable], among: Callable[[Variable], bool]) -> type | None:
     """A parameter that jumps or oscillates from row to row belongs to no regression.
 
     A switch between formulas in the quantity that it tests, as in a floor or a hinge, is let be.
     """
     for variable in ancestors(parameters):
         for position, operand in enumerate(variable.owner.inputs if variable.owner else ()):
-            if operation(operand) in _COMPARISONS and among(operand):
-                is_choice = operation(variable) == "Switch" and position == 0
+            if operation(operand) in ops.COMPARISONS and among(operand):
+                is_choice = operation(variable) is ops.Switch and position == 0
                 compared = {x for x in operand.owner.inputs if among(x)}
                 if not (is_choice and compared & set(ancestors(variable.owner.inputs[1:]))):
                     return operation(operand)
-    return first_operation(parameters, _WAVES, among)
+    return first_operation(parameters, ops.WAVES, among)
 
 
 def summands(potential: Variable, graph: ModelGraph) -> Variable:
     """The array whose sum is a Potential, however the user summed and weighted it."""
-    name, roots = operation(potential), graph.graphs.roots
-    if not potential.owner or graph.graphs.size(potential) > 1 and name != "Sum":
+    kind, roots = operation(potential), graph.inspector.roots
+    if not potential.owner or graph.inspector.size(potential) > 1 and kind is not ops.Sum:
         return potential
     inputs = potential.owner.inputs
-    if name == "Sum" or (name == "DimShuffle" and graph.graphs.size(inputs[0]) == 1):
+    if kind is ops.Sum or (kind is ops.DimShuffle and graph.inspector.size(inputs[0]) == 1):
         return summands(inputs[0], graph)
-    if name == "Dot":
+    if kind is ops.Dot:
         return inputs[0].ravel() * inputs[1].ravel()
     varying = [x for x in inputs if roots(x)]
-    is_scaling = name in ("Mul", "Neg") or (name == "TrueDiv" and not roots(inputs[1]))
+    is_scaling = kind in (ops.Mul, ops.Neg) or (kind is ops.TrueDiv and not roots(inputs[1]))
     if is_scaling and len(varying) == 1:
         return potential.owner.op(*(summands(x, graph) if roots(x) else x for x in inputs))
     return potential
@@ -122,11 +117,11 @@ def _read_built_in(
     for allow_leaves in (False, True):
         for family, predictors, data_count in SPELLINGS.get(kind, []):
             data, rest = parameters[:data_count], parameters[data_count:]
-            if any(map(reader.graphs.roots, data)):
+            if any(map(reader.inspector.roots, data)):
                 continue
             try:
                 graphs = predictors(*(x.astype("float64") for x in rest))
-                forms = [_predictor(reader, x, allow_leaves).broadcast(shape) for x in graphs]
+                forms = [affine_form(reader, x, allow_leaves).broadcast(shape) for x in graphs]
             except ProductOfCoefficients:
                 raise
             except NotLinear:
@@ -134,12 +129,3 @@ def _read_built_in(
             outcomes = [np.broadcast_to(x, shape).ravel() for x in (observed, *map(constant, data))]
             return Reading(family, forms, family.statistics(*outcomes))
     return None
-
-
-def _predictor(reader: LinearReader, variable: Variable, allow_leaves: bool) -> Form:
-    try:
-        return affine_form(reader, variable, with_leaves=False)
-    except NotLinear:
-        if not allow_leaves:
-            raise
-    return affine_form(reader, variable, with_leaves=True)

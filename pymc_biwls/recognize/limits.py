@@ -6,17 +6,12 @@ import numpy as np
 import psutil
 from pytensor.graph.traversal import toposort
 
-from pymc_biwls.errors import USE_NUTS, UnsupportedModelError
+from pymc_biwls.compat import ops
+from pymc_biwls.errors import UnsupportedModelError, too_wide
 from pymc_biwls.evaluation import constant, operation
-from pymc_biwls.recognize.graphs import data_in
+from pymc_biwls.recognize.inspection import data_in
 from pymc_biwls.recognize.model_graph import ModelGraph
-from pymc_biwls.structure import MAX_DENSE_COEFFICIENTS
-
-_TOO_WIDE = (
-    "'{name}' has {count:,} dense coefficients, and the limit is "
-    f"{MAX_DENSE_COEFFICIENTS:,}. Pass indicator columns as an index or a sparse matrix, "
-    "or sample with NUTS."
-)
+from pymc_biwls.regression import MAX_DENSE_COEFFICIENTS
 
 
 def check_size(graph: ModelGraph, sampled: Sequence[str]) -> None:
@@ -25,34 +20,22 @@ def check_size(graph: ModelGraph, sampled: Sequence[str]) -> None:
     needed = 0
     for name in graph.terms.keys() - graph.values.keys():
         for node in toposort([graph.terms[name]]):
-            if operation(node.outputs[0]) != "Dot" or not graph.graphs.roots(node.out) & values:
+            if (
+                operation(node.outputs[0]) not in ops.DOTS
+                or not graph.inspector.roots(node.out) & values
+            ):
                 continue
             for axis, operand in zip((-1, -2), node.inputs, strict=True):
-                if not graph.graphs.roots(operand):
+                if not graph.inspector.roots(operand):
                     matrices = (constant(x) for x in data_in([operand]))
                     largest = max(matrices, key=np.size)
                     if isinstance(largest, np.ndarray) and largest.ndim == 2:
                         needed += 8 * largest.size
-                        count = graph.graphs.shape(operand)[axis]
-                        if count > MAX_DENSE_COEFFICIENTS and graph.graphs.shape(operand) != (
-                            1,
-                            count,
-                        ):
-                            raise UnsupportedModelError(_TOO_WIDE.format(name=name, count=count))
+                        shape = graph.inspector.shape(operand)
+                        if shape[axis] > MAX_DENSE_COEFFICIENTS and shape != (1, shape[axis]):
+                            raise too_wide(name, shape[axis], MAX_DENSE_COEFFICIENTS)
         if needed > (available := psutil.virtual_memory().available):
             raise UnsupportedModelError(
                 f"The design of '{name}' needs {needed / 1e9:,.1f} GB, and "
                 f"{available / 1e9:,.1f} GB are free. Use fewer rows or a sparse matrix."
             )
-
-
-def check_head(likelihoods: Sequence[str], head: int, products: int, coordinates: int) -> None:
-    """Judge by the coordinates that the metric must treat densely."""
-    name = "', '".join(likelihoods)
-    if products > 4 * coordinates + 1000:
-        raise UnsupportedModelError(
-            f"'{name}' is not a regression: its coefficients are multiplied together by Mul, in "
-            f"{products:,} pairs. {USE_NUTS}"
-        )
-    if head > MAX_DENSE_COEFFICIENTS:
-        raise UnsupportedModelError(_TOO_WIDE.format(name=name, count=head))

@@ -13,37 +13,38 @@ import scipy.sparse as sp
 from pytensor.graph.basic import Apply, Variable
 from pytensor.tensor.elemwise import Elemwise
 
+from pymc_biwls.compat import ops, unflatten_index_variables
 from pymc_biwls.errors import quoted
 from pymc_biwls.evaluation import constant, operation, pending_nodes, perform
 from pymc_biwls.recognize.coordinates import Coordinates
 from pymc_biwls.recognize.forms import ONE, Form, Term, atoms_of, concatenated, split, total
-from pymc_biwls.recognize.graphs import Graphs, data_in
+from pymc_biwls.recognize.inspection import Inspector, data_in
 from pymc_biwls.recognize.quantities import Quantities
-
-_GATHERS = {"DimShuffle", "Subtensor", "AdvancedSubtensor", "AdvancedSubtensor1", "Reshape"}
-_GATHERS |= {"Alloc", "ExtractDiag", "Repeat", "JoinDims", "SplitDims"}
-_UPDATES = {"IncSubtensor", "AdvancedIncSubtensor", "AdvancedIncSubtensor1"}
-_DOTS = {"Dot", "StructuredDot", "TrueDot"}
 
 
 class NotLinear(Exception):
     """A part of the graph is neither linear nor small. The message names the operation."""
+
+    def __init__(self, cause: type | str) -> None:
+        super().__init__(cause if isinstance(cause, str) else cause.__name__)
 
 
 class ProductOfCoefficients(NotLinear):
     """Two signed coefficients are multiplied, which makes the posterior multimodal."""
 
 
-def is_gather(node: Apply, graphs: Graphs) -> bool:
+def is_gather(node: Apply, inspector: Inspector) -> bool:
     """Whether `node` only rearranges its first input, and always in the same way."""
-    is_fixed = not any(map(graphs.roots, node.inputs[1:]))
-    return operation(node.outputs[0]) in _GATHERS and is_fixed and not hasattr(node.op, "core_op")
+    is_fixed = not any(map(inspector.roots, node.inputs[1:]))
+    return (
+        operation(node.outputs[0]) in ops.GATHERS and is_fixed and not hasattr(node.op, "core_op")
+    )
 
 
 def rearranged(node: Apply, array: np.ndarray) -> np.ndarray:
     """A gathering node's output when its first input is `array`, whatever the dtype."""
     arguments = [array, *map(constant, node.inputs[1:])]
-    if operation(node.outputs[0]) == "Alloc":
+    if operation(node.outputs[0]) is ops.Alloc:
         return np.broadcast_to(array, tuple(map(int, arguments[1:])))
     return np.asarray(perform(node, arguments)).astype(array.dtype, copy=False)
 
@@ -52,9 +53,9 @@ class LinearReader:
     """Reads graphs as forms, for a likelihood of `rows` rows."""
 
     def __init__(
-        self, graphs: Graphs, coordinates: Coordinates, quantities: Quantities, rows: int
+        self, inspector: Inspector, coordinates: Coordinates, quantities: Quantities, rows: int
     ) -> None:
-        self.graphs, self._quantities, self._rows = graphs, quantities, rows
+        self.inspector, self._quantities, self._rows = inspector, quantities, rows
         self.sampled = frozenset(coordinates.variables.values())
         self._forms: dict[Variable, Form | NotLinear | None] = {}
         self._bundled: dict[Variable, np.ndarray] = {}
@@ -69,14 +70,14 @@ class LinearReader:
                 self._signed[variable] = frozenset([variable])
 
     def is_sampled(self, variable: Variable) -> bool:
-        return not self.sampled.isdisjoint(self.graphs.roots(variable))
+        return not self.sampled.isdisjoint(self.inspector.roots(variable))
 
     def form(self, variable: Variable) -> Form:
         """The form of `variable`; raises `NotLinear` if it has none."""
-        if not self.graphs.roots(variable):
+        if not self.inspector.roots(variable):
             return Form.fixed(constant(variable))
         if not self.is_sampled(variable):
-            return self._quantities.leaf(variable, self.graphs.shape(variable))
+            return self._quantities.leaf(variable, self.inspector.shape(variable))
         for node in pending_nodes([variable], self._forms):
             for output in node.outputs:
                 self._forms[output] = self._attempt(output)
@@ -103,7 +104,7 @@ class LinearReader:
 
         Leaves alone, such as log(p) - log(1 - p), are part of a link.
         """
-        if self.graphs.size(variable) == 1 or not self.has_form(variable):
+        if self.inspector.size(variable) == 1 or not self.has_form(variable):
             return False
         return any((split(term.atoms)[1] != ONE).any() for term in self.form(variable).terms)
 
@@ -111,8 +112,8 @@ class LinearReader:
         """None stands for a leaf, which is made only if something linear goes on to use it."""
         if not self.is_sampled(variable):
             return None
-        node, name = variable.owner, operation(variable)
-        rule = self._rule(node, name) if isinstance(variable.type, pt.TensorType) else None
+        node, kind = variable.owner, operation(variable)
+        rule = self._rule(node, kind) if isinstance(variable.type, pt.TensorType) else None
         if rule is None or not self._curved.isdisjoint(node.inputs):
             self._curved.add(variable)
         if rule is None:
@@ -125,42 +126,42 @@ class LinearReader:
         except NotLinear as failure:
             return failure
 
-    def _rule(self, node: Apply, name: str) -> Callable[[Apply], Form] | None:
-        varies = [bool(self.graphs.roots(x)) for x in node.inputs]
+    def _rule(self, node: Apply, kind: type) -> Callable[[Apply], Form] | None:
+        varies = [bool(self.inspector.roots(x)) for x in node.inputs]
         if not node.outputs[0].dtype.startswith("float"):
             return None
         is_batched = hasattr(node.op, "core_op")
-        if is_gather(node, self.graphs):
+        if is_gather(node, self.inspector):
             return self._gather
-        if name in _UPDATES and not any(varies[2:]) and not is_batched:
+        if kind in ops.UPDATES and not any(varies[2:]) and not is_batched:
             return self._update
-        if name == "Switch" and not varies[0]:
+        if kind is ops.Switch and not varies[0]:
             return self._switch
-        if name == "CumOp" and node.op.mode == "add" and node.inputs[0].ndim == 1:
+        if kind is ops.CumOp and node.op.mode == "add" and node.inputs[0].ndim == 1:
             return self._cumulative_sum
-        if name == "Cholesky" and node.op.__dict__.get("core_op", node.op).lower:
+        if kind is ops.Cholesky and node.op.__dict__.get("core_op", node.op).lower:
             return self._triangle
-        if name in _DOTS:
+        if kind in ops.DOTS:
             return self._dot
-        rules: dict[str, Callable[[Apply], Form]] = {
-            "Add": lambda node: total([self._operand(x) for x in node.inputs]),
-            "Sub": lambda node: total(
+        rules: dict[type, Callable[[Apply], Form]] = {
+            ops.Add: lambda node: total([self._operand(x) for x in node.inputs]),
+            ops.Sub: lambda node: total(
                 [self._operand(node.inputs[0]), self._operand(node.inputs[1]).scaled(-1)]
             ),
-            "Neg": lambda node: self.form(node.inputs[0]).scaled(-1),
-            "Cast": lambda node: self.form(node.inputs[0]),
-            "Mul": lambda node: self._multiply(node.out, node.inputs),
-            "TrueDiv": lambda node: self._multiply(
-                node.out, [node.inputs[0], _inverse(node.inputs[1])]
+            ops.Neg: lambda node: self.form(node.inputs[0]).scaled(-1),
+            ops.Cast: lambda node: self.form(node.inputs[0]),
+            ops.Mul: lambda node: self._multiply(node.out, node.inputs),
+            ops.TrueDiv: lambda node: self._multiply(
+                node.out, [node.inputs[0], pt.reciprocal(node.inputs[1].astype("float64"))]
             ),
-            "Sum": self._sum,
-            "Join": self._join,
-            "MakeVector": self._join,
+            ops.Sum: self._sum,
+            ops.Join: self._join,
+            ops.MakeVector: self._join,
         }
-        return rules.get(name)
+        return rules.get(kind)
 
     def _leaf(self, variable: Variable) -> Form:
-        node, shape = variable.owner, self.graphs.shape(variable)
+        node, shape = variable.owner, self.inspector.shape(variable)
         if self._rows > 1 and any(length >= self._rows for length in shape):
             if isinstance(node.op, Elemwise) and (moved := self._before_index(node)) is not None:
                 return self.form(moved)
@@ -171,7 +172,7 @@ class LinearReader:
 
     def _before_index(self, node: Apply) -> Variable | None:
         """f(x[index]) as f(x)[index], which is a small leaf where the first is not."""
-        if len(node.inputs) == 1 and operation(node.inputs[0]).startswith("AdvancedSubtensor"):
+        if len(node.inputs) == 1 and operation(node.inputs[0]) is ops.AdvancedSubtensor:
             gather = node.inputs[0].owner
             return gather.op(node.op(gather.inputs[0]), *gather.inputs[1:])
         return None
@@ -196,7 +197,7 @@ class LinearReader:
     def _gather(self, node: Apply) -> Form:
         form = self.form(node.inputs[0])
         index = rearranged(node, form.positions())
-        is_repeating = index.size > form.size and operation(node.out) != "Alloc"
+        is_repeating = index.size > form.size and operation(node.out) is not ops.Alloc
         return (self._compact(node.inputs[0]) if is_repeating else form).take(index)
 
     def _join(self, node: Apply) -> Form:
@@ -208,8 +209,8 @@ class LinearReader:
 
     def _update(self, node: Apply) -> Form:
         old, new = self.form(node.inputs[0]), self.form(node.inputs[1])
-        indices = [constant(x) for x in node.inputs[2:]]
-        target = np.asarray(_indexed(node, old.positions(), indices))
+        indices = unflatten_index_variables(list(map(constant, node.inputs[2:])), node.op.idx_list)
+        target = np.asarray(old.positions()[tuple(indices)])
         new = new.broadcast(target.shape)
         if node.op.set_instead_of_inc:
             source = np.arange(old.size)
@@ -218,7 +219,7 @@ class LinearReader:
         return total([old, new.added_into(target, old.shape)])
 
     def _switch(self, node: Apply) -> Form:
-        shape = self.graphs.shape(node.out)
+        shape = self.inspector.shape(node.out)
         branches = [self.form(x).broadcast(shape) for x in node.inputs[1:]]
         index = branches[0].positions() + np.where(constant(node.inputs[0]), 0, branches[0].size)
         return concatenated(branches).take(index)
@@ -238,7 +239,7 @@ class LinearReader:
         return self.form(summand).summed(list(axes))
 
     def _multiply(self, result: Variable, operands: list[Variable]) -> Form:
-        varying = [x for x in operands if self.graphs.roots(x)]
+        varying = [x for x in operands if self.inspector.roots(x)]
         fixed = [np.asarray(constant(x), dtype=float) for x in operands if x not in varying]
         form = self._product(result, varying, [self._operand(x) for x in varying])
         return form.scaled(reduce(np.multiply, fixed)) if fixed else form
@@ -255,21 +256,18 @@ class LinearReader:
             if len(set(signed)) == 1 or (is_shape and any(form.offset.ndim for form in forms)):
                 raise NotLinear(operation(result))
             names = quoted(sorted(x.name for variables in signed for x in variables))
-            raise ProductOfCoefficients(f"{operation(result)} ({names})")
+            raise ProductOfCoefficients(f"{operation(result).__name__} ({names})")
 
         def rank(position: int) -> tuple[bool, int]:
-            variable = operands[position]
-            coefficients = sum(
-                self.graphs.size(x) for x in self.graphs.roots(variable) & self.sampled
-            )
-            return bool(self._signed.get(variable)), coefficients
+            roots = self.inspector.roots(variable := operands[position]) & self.sampled
+            return bool(self._signed.get(variable)), sum(map(self.inspector.size, roots))
 
         first, *scales = (forms[i] for i in sorted(range(len(forms)), key=rank, reverse=True))
         return reduce(lambda form, scale: self._quantities.product(scale, form), scales, first)
 
     def _dot(self, node: Apply) -> Form:
         left, right = node.inputs
-        varies = [bool(self.graphs.roots(x)) for x in node.inputs]
+        varies = [bool(self.inspector.roots(x)) for x in node.inputs]
         if all(varies) or max(left.ndim, right.ndim) > 2:
             a, b = self.form(left), self.form(right)
             a, b = a.reshaped((*a.shape, 1)), b.reshaped((*b.shape[:-2], 1, *b.shape[-2:]))
@@ -289,16 +287,5 @@ class LinearReader:
         if repeats != 1:
             pair = (sp.eye_array(repeats), matrix) if varies[0] else (matrix, sp.eye_array(repeats))
             matrix = sp.csr_array(sp.kron(*pair, format="csr"))
-        shape = self.graphs.shape(node.out)
+        shape = self.inspector.shape(node.out)
         return Form(shape, (Term(matrix, self._bundle(variable)),), form.mapped_offset(matrix))
-
-
-def _inverse(variable: Variable) -> Variable:
-    return pt.reciprocal(variable.astype("float64"))
-
-
-def _indexed(node: Apply, array: np.ndarray, indices: list[np.ndarray]) -> np.ndarray:
-    """The part of `array` that an updating node writes to."""
-    from pytensor.tensor.subtensor import unflatten_index_variables
-
-    return array[tuple(unflatten_index_variables(indices, node.op.idx_list))]

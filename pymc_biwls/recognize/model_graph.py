@@ -6,17 +6,17 @@ from typing import NamedTuple
 import numpy as np
 import pytensor.tensor as pt
 from pymc import Model
-from pymc.initial_point import make_initial_point_expression
-from pymc.pytensorf import resolve_shapes
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import clone_replace
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.op import RandomVariable, RNGConsumerOp
+from pytensor.xtensor import as_xtensor
 
+from pymc_biwls.compat import distribution_name, make_initial_point_expression, ops, resolve_shapes
 from pymc_biwls.errors import UnsupportedModelError, quoted
 from pymc_biwls.evaluation import constant, evaluate, operation, stabilised
-from pymc_biwls.recognize.graphs import Graphs
+from pymc_biwls.recognize.inspection import Inspector
 
 
 class Distribution(NamedTuple):
@@ -27,16 +27,8 @@ class Distribution(NamedTuple):
 class ModelGraph:
     """Everything is keyed by the name that the user gave the variable or Potential.
 
-    Attributes
-    ----------
-    values
-        A tensor input for each free variable's value variable, in the model's order.
-    untouched
-        PyMC's own log density of each variable, element by element, and each Potential.
-    terms
-        The same, tidied.
-    observed
-        The observed values.
+    `values` holds a tensor input for each free variable, in the model's order. `untouched` holds
+    PyMC's own log densities, element by element, and the Potentials; `terms` the same, tidied.
     """
 
     def __init__(self, model: Model, start: Mapping[str, np.ndarray] | None = None) -> None:
@@ -47,7 +39,7 @@ class ModelGraph:
             name: pt.TensorType(value.dtype, start[value.name].shape)(value.name)
             for name, value in self.value_variables.items()
         }
-        self.graphs = Graphs({value: start[value.name] for value in self.values.values()})
+        self.inspector = Inspector({value: start[value.name] for value in self.values.values()})
 
         sources = [*model.free_RVs, *model.observed_RVs, *model.potentials]
         distributions = {rv.name: _distribution(rv) for rv in model.basic_RVs}
@@ -56,18 +48,15 @@ class ModelGraph:
         logps = _log_densities(model, sources)
         self.untouched = {source.name: term for source, term in zip(sources, logps, strict=True)}
         graphs = [*logps, *observed, *model.replace_rvs_by_values(parameters)]
-        tidied = iter(self.tidy(graphs))
+        inputs, graphs = self.as_tensors(graphs)
+        stand_ins = dict(zip(inputs, self.values.values(), strict=True))
+        tidied = iter(self.inspector.tidy(graphs, stand_ins))
         self.terms = {source.name: next(tidied) for source in sources}
         self.observed = {rv.name: next(tidied) for rv in model.observed_RVs}
         self.distributions = {
             name: Distribution(found.name, [next(tidied) for _ in found.parameters])
             for name, found in distributions.items()
         }
-
-    def tidy(self, outputs: list[Variable]) -> list[Variable]:
-        """Graphs over the model's value variables, as plain tensor graphs over `values`."""
-        inputs, outputs = self.as_tensors(outputs)
-        return self.graphs.tidy(outputs, dict(zip(inputs, self.values.values(), strict=True)))
 
     def as_tensors(self, outputs: list[Variable]) -> tuple[list[Variable], list[Variable]]:
         """Inputs and outputs for graphs over the model's value variables, with nothing tidied."""
@@ -126,8 +115,6 @@ def _has_dims(variable: Variable) -> bool:
 
 
 def _without_dims(outputs: list[Variable], values: dict[Variable, Variable]) -> list[Variable]:
-    from pytensor.xtensor.type import as_xtensor  # warns when imported, so only for its users
-
     named = {
         old: as_xtensor(new, dims=old.type.dims) if _has_dims(old) else new
         for old, new in values.items()
@@ -139,35 +126,35 @@ def _without_dims(outputs: list[Variable], values: dict[Variable, Variable]) -> 
 
 def _without_random_shapes(outputs: list[Variable]) -> list[Variable]:
     """A log density may mention a random variable for its shape, and for nothing else."""
-    shapes = [x for x in ancestors(outputs) if operation(x) in ("Shape", "Shape_i")]
+    shapes = [x for x in ancestors(outputs) if operation(x) in (ops.Shape, ops.Shape_i)]
     return clone_replace(outputs, dict(zip(shapes, resolve_shapes(shapes), strict=True)))
 
 
 def _distribution(rv: Variable) -> Distribution:
     """The name and parameters of a distribution that a family or a Normal prior might match."""
-    while operation(rv) in ("XTensorFromTensor", "SpecifyShape"):
+    while operation(rv) in (ops.XTensorFromTensor, ops.SpecifyShape):
         rv = rv.owner.inputs[0]
     node, kind = rv.owner, operation(rv)
-    if kind == "XRV":
+    if kind is ops.XRV:
         return Distribution(node.op.core_op.name, _aligned_parameters(rv))
-    if kind == "MixtureRV":
+    if kind is ops.MixtureRV:
         weights, *components = node.inputs[1:]
-        if [operation(component) for component in components[:1]] == ["DiracDeltaRV"]:
+        if [operation(component) for component in components[:1]] == [ops.DiracDeltaRV]:
             point, counts = components[0].owner.inputs[-1], _distribution(components[-1])
             if len(components) == 2 and not np.any(constant(point)):
                 name = f"zero_inflated_{counts.name}"
                 return Distribution(name, [weights[..., 1], *counts.parameters])
-    if kind == "RandomWalkRV":
+    if kind is ops.RandomWalkRV:
         first, step = (_distribution(part) for part in node.inputs[:2])
         if first.name == step.name == "normal" and rv.ndim == 1:
             return Distribution("gaussian_random_walk", [*first.parameters, *step.parameters])
-    if kind == "ZeroSumNormalRV":
-        return Distribution("zero_sum_normal", [node.inputs[2]])
+    if kind is ops.ZeroSumNormalRV:
+        return Distribution(distribution_name(kind), [node.inputs[2]])
     # A subclass, or a CustomDist, may borrow a name and change the density.
-    is_stock = type(node.op).__module__.startswith(("pytensor.", "pymc.distributions"))
-    if is_stock and not kind.startswith("CustomDist") and isinstance(node.op, RandomVariable):
+    is_stock = kind.__module__.startswith(("pytensor.", "pymc.distributions"))
+    if is_stock and not issubclass(kind, ops.CustomDistRV) and issubclass(kind, RandomVariable):
         return Distribution(node.op.name, list(node.op.dist_params(node)))
-    return Distribution(kind.removesuffix("RV"), [])
+    return Distribution(kind.__name__.removesuffix("RV"), [])
 
 
 def _aligned_parameters(rv: Variable) -> list[Variable]:

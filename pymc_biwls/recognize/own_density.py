@@ -9,18 +9,20 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.replace import vectorize_graph
 from pytensor.graph.traversal import ancestors
 
+from pymc_biwls.compat import ops
 from pymc_biwls.evaluation import Evaluator, operation
 from pymc_biwls.families.generic import generic_family
 from pymc_biwls.recognize.forms import Reading
 from pymc_biwls.recognize.linear import LinearReader, NotLinear, is_gather
 from pymc_biwls.recognize.pointwise import Pointwise, RowsDiffer
 
+_NO_SIGNAL = 20  # so far below its peak, a log density that is not stabilised is rounding error
 _MOST_CASES = 32  # each may compile for a few seconds
 
 
 def read_own_density(name: str, reader: LinearReader, term: Variable) -> list[Reading]:
     """One reading for each set of rows that share a formula, as the censored ones do."""
-    pending, readings = [np.arange(reader.graphs.size(term))], []
+    pending, readings = [np.arange(reader.inspector.size(term))], []
     while pending:
         rows = pending.pop()
         try:
@@ -36,19 +38,19 @@ def read_own_density(name: str, reader: LinearReader, term: Variable) -> list[Re
 
 def _is_predictor(reader: LinearReader, variable: Variable) -> bool:
     """Go below shifts and scalings, so that each predictor is met once, in its plainest form."""
-    name = operation(variable)
-    if is_gather(variable.owner, reader.graphs):
-        is_array = variable.dtype.startswith("float") and reader.graphs.size(variable) > 1
+    kind = operation(variable)
+    if is_gather(variable.owner, reader.inspector):
+        is_array = variable.dtype.startswith("float") and reader.inspector.size(variable) > 1
         return is_array and (reader.is_linear(variable) or reader.has_coefficients(variable))
-    if name == "Mul":
+    if kind is ops.Mul:
         reader.has_form(variable)  # raises for a product of coefficients
-    if name not in ("Add", "Sub", "Mul") or not reader.has_coefficients(variable):
+    if kind not in (ops.Add, ops.Sub, ops.Mul) or not reader.has_coefficients(variable):
         return False
-    varying = [x for x in variable.owner.inputs if reader.graphs.roots(x)]
+    varying = [x for x in variable.owner.inputs if reader.inspector.roots(x)]
     # A product is a term if it scales one set of effects, and not a whole predictor.
     sets = [x for x in varying if reader.has_coefficients(x)]
-    is_term = all(reader.is_linear(x) and len(reader.graphs.roots(x)) == 1 for x in sets)
-    return len(varying) > 1 and (name != "Mul" or is_term)
+    is_term = all(reader.is_linear(x) and len(reader.inspector.roots(x)) == 1 for x in sets)
+    return len(varying) > 1 and (kind is not ops.Mul or is_term)
 
 
 def _read_rows(name: str, reader: LinearReader, term: Variable, rows: np.ndarray) -> Reading:
@@ -74,9 +76,6 @@ def _valleys(
     for predictor in sampled:
         values = [grid if x is predictor else 0.3 for x in predictors]
         (heights,) = heights_at(*np.broadcast_arrays(*values, *columns))
-        # Far below its peak, a log density that is not stabilised is rounding error.
-        heights = np.where(
-            heights > np.nanmax(heights, axis=0, initial=-np.inf) - 20, heights, -np.inf
-        )
+        heights = np.where(heights > np.fmax.reduce(heights) - _NO_SIGNAL, heights, -np.inf)
         rim = np.minimum(np.maximum.accumulate(heights), np.maximum.accumulate(heights[::-1])[::-1])
         yield bool((np.isfinite(heights) & (heights < rim - 1e-3)).any())

@@ -11,19 +11,19 @@ from pytensor.graph.traversal import ancestors
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.elemwise import CAReduce, Elemwise
 
+from pymc_biwls.compat import ops
 from pymc_biwls.evaluation import constant, operation
 from pymc_biwls.recognize.forms import Form
 from pymc_biwls.recognize.linear import LinearReader, NotLinear, is_gather, rearranged
 
 _LONGEST_UNROLLED = 24  # classes or components: a longer sum is over rows, or compiles for minutes
-_SLOW = {"GammaInc", "GammaIncC", "BetaInc", "Hyp2F1", "Ive", "Kve", "Jv", "Owens_t"}
 
 
 class RowsDiffer(NotLinear):
     """The rows need different scalar graphs: one for each value of `cases`."""
 
-    def __init__(self, name: str, cases: np.ndarray) -> None:
-        super().__init__(name)
+    def __init__(self, kind: type, cases: np.ndarray) -> None:
+        super().__init__(kind)
         self.cases = cases
 
 
@@ -31,17 +31,12 @@ class Pointwise:
     """Walks down through element-wise operations, indexing and short sums, until `is_input` holds.
 
     An *index* gives, for each row, the flat position of the row's element in some variable.
-
-    Attributes
-    ----------
-    sources
-        For each scalar input that stands for a form, the variable and the index.
-    data
-        For each other scalar input, its value in each row.
+    `sources` holds the variable and the index of each scalar input that stands for a form, and
+    `data` the column of every other.
     """
 
     def __init__(self, reader: LinearReader, is_input: Callable[[Variable], bool]) -> None:
-        self._reader, self._graphs, self._is_input = reader, reader.graphs, is_input
+        self._reader, self._inspector, self._is_input = reader, reader.inspector, is_input
         self._scalars: dict[tuple[Variable, int], Variable] = {}
         self._indices: dict[bytes, list[np.ndarray]] = {}
         self.sources: dict[Variable, tuple[Variable, np.ndarray]] = {}
@@ -67,12 +62,12 @@ class Pointwise:
         return index
 
     def _translate(self, variable: Variable, index: np.ndarray) -> Variable:
-        node, name = variable.owner, operation(variable)
-        if not self._graphs.roots(variable):
+        node, kind = variable.owner, operation(variable)
+        if not self._inspector.roots(variable):
             return self._datum(np.asarray(constant(variable)), index)
         if node is None or not self._reader.is_sampled(variable) or self._is_input(variable):
             return self._input(variable, index)
-        if is_gather(node, self._graphs):
+        if is_gather(node, self._inspector):
             source = self._positions(node.inputs[0])
             return self.scalar(node.inputs[0], rearranged(node, source).ravel()[index])
         if isinstance(node.op, CheckAndRaise):
@@ -81,24 +76,24 @@ class Pointwise:
             return pt.switch(reduce(pt.and_, holds), value, -np.inf) if holds else value
         if isinstance(node.op, Elemwise) and len(node.outputs) == 1:
             return self._elementwise(node, index)
-        if name in ("Join", "MakeVector"):
+        if kind in (ops.Join, ops.MakeVector):
             return self._joined(node, index)
         if variable.dtype.startswith("float") and self._reader.has_form(variable):
             return self._input(variable, index)
         if isinstance(node.op, OpFromGraph):
-            return self.scalar(self._graphs.written_out(variable), index)
+            return self.scalar(self._inspector.written_out(variable), index)
         if isinstance(node.op, CAReduce):
             return self._reduced(node, index)
         return self._input(variable, index)
 
     def _positions(self, variable: Variable) -> np.ndarray:
-        return np.arange(self._graphs.size(variable)).reshape(self._graphs.shape(variable))
+        return np.arange(self._inspector.size(variable)).reshape(self._inspector.shape(variable))
 
     def _operand_index(self, operand: Variable, result: Variable, index: np.ndarray) -> np.ndarray:
-        shape = self._graphs.shape(result)
-        if self._graphs.shape(operand) == shape:
+        shape = self._inspector.shape(result)
+        if self._inspector.shape(operand) == shape:
             return index
-        if self._graphs.size(operand) == 1:
+        if self._inspector.size(operand) == 1:
             return np.broadcast_to(0, len(index))
         return np.broadcast_to(self._positions(operand), shape).ravel()[index]
 
@@ -107,24 +102,24 @@ class Pointwise:
             variable = node.inputs[position]
             return self.scalar(variable, self._operand_index(variable, node.out, index))
 
-        name = operation(node.out)
-        if name == "Cast" and node.out.dtype.startswith("float"):
+        kind = operation(node.out)
+        if kind is ops.Cast and node.out.dtype.startswith("float"):
             return operand(0).astype("float64")
-        if name == "Switch" and isinstance(operand(0), Constant):
+        if kind is ops.Switch and isinstance(operand(0), Constant):
             return operand(1 if operand(0).data else 2)
         operands = list(map(operand, range(len(node.inputs))))
-        if (result := _closed_form(name, operands)) is None:
+        if (result := _closed_form(kind, operands)) is None:
             result = Elemwise(node.op.scalar_op)(*operands)
-        if name == "Switch" and not self._graphs.roots(condition := node.inputs[0]):
+        if kind is ops.Switch and not self._inspector.roots(condition := node.inputs[0]):
             # Every row computes both branches, which is too much where one calls a slow function.
             chosen = np.ravel(constant(condition))[self._operand_index(condition, node.out, index)]
-            is_slow = not _SLOW.isdisjoint(map(operation, ancestors([result])))
+            is_slow = not ops.SLOW.isdisjoint(map(operation, ancestors([result])))
             if is_slow and chosen.any() and not chosen.all():
-                raise RowsDiffer(name, chosen != 0)
+                raise RowsDiffer(kind, chosen != 0)
         return result
 
     def _joined(self, node: Apply, index: np.ndarray) -> Variable:
-        starts = np.cumsum([0, *map(self._graphs.size, node.inputs)])
+        starts = np.cumsum([0, *map(self._inspector.size, node.inputs)])
         parts = [self._positions(x) + start for x, start in zip(node.inputs, starts, strict=False)]
         source = np.concatenate(parts, node.op.axis) if parts[0].ndim else np.array(parts)
         source = source.ravel()[index]
@@ -139,7 +134,7 @@ class Pointwise:
         (operand,) = node.inputs
         axes = list(range(operand.ndim) if node.op.axis is None else node.op.axis)
         positions = np.moveaxis(self._positions(operand), axes, range(len(axes)))
-        positions = positions.reshape(-1, self._graphs.size(node.out))
+        positions = positions.reshape(-1, self._inspector.size(node.out))
         if not 0 < len(positions) <= _LONGEST_UNROLLED or not node.out.ndim:
             return self._input(node.out, index)
         parts = [self.scalar(operand, part[index]) for part in positions]
@@ -152,10 +147,10 @@ class Pointwise:
     ) -> Iterator[Variable]:
         """The row's share of the conditions whose conjunction `checks` is."""
         for check in checks:
-            if operation(check) in ("ScalarFromTensor", "All", "MakeVector"):
+            if operation(check) in (ops.ScalarFromTensor, ops.All, ops.MakeVector):
                 yield from self._conditions(check.owner.inputs, value, index)
-            elif self._graphs.roots(check):
-                for part in self._aligned(check, self._graphs.shape(value)):
+            elif self._inspector.roots(check):
+                for part in self._aligned(check, self._inspector.shape(value)):
                     yield self.scalar(check, part.ravel()[index])
 
     def _aligned(self, check: Variable, shape: tuple[int, ...]) -> list[np.ndarray]:
@@ -190,19 +185,19 @@ class Pointwise:
         return pt.neq(scalar, 0) if is_boolean else scalar
 
 
-def _closed_form(name: str, operands: list[Variable]) -> Variable | None:
+def _closed_form(kind: type, operands: list[Variable]) -> Variable | None:
     """What PyTensor's rewrites miss in a scalar graph.
 
     That is the log of a softmax, which would underflow, and a count's CDF at zero, which hurdles
     need and which takes a slow function.
     """
-    if name == "Log" and operation(operands[0]) == "TrueDiv":
+    if kind is ops.Log and operation(operands[0]) is ops.TrueDiv:
         odds, divisor = operands[0].owner.inputs
-        if operation(odds) == "Exp":
+        if operation(odds) is ops.Exp:
             return odds.owner.inputs[0] - pt.log(divisor)
     is_one = [isinstance(x, Constant) and x.data == 1 for x in operands]
-    if name == "GammaIncC" and is_one[0]:
+    if kind is ops.GammaIncC and is_one[0]:
         return pt.exp(-operands[1])
-    if name == "BetaInc" and is_one[1]:
+    if kind is ops.BetaInc and is_one[1]:
         return pt.exp(operands[0] * pt.log(operands[2]))
     return None

@@ -1,50 +1,36 @@
-"""Choose the variables to sample, read the likelihoods, and assemble the structure."""
+"""Choose the variables to sample, and read the likelihoods in them."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
-import scipy.sparse as sp
 from pymc import Model
-from pytensor.graph.basic import Variable
 
-from pymc_biwls.design import Design
+from pymc_biwls.compat import suits_gradient_sampler
 from pymc_biwls.errors import USE_NUTS, UnsupportedModelError, quoted, refusing
 from pymc_biwls.evaluation import constant
-from pymc_biwls.native.graph_routine import Graph
-from pymc_biwls.native.internals import suits_gradient_sampler
-from pymc_biwls.recognize.columns import split_columns
+from pymc_biwls.recognize.assembly import assemble
 from pymc_biwls.recognize.coordinates import Coordinates
 from pymc_biwls.recognize.data_checks import check_data
-from pymc_biwls.recognize.effects import ValueLayout
-from pymc_biwls.recognize.forms import Reading, Term, merged
-from pymc_biwls.recognize.graphs import data_in
-from pymc_biwls.recognize.least_squares import compressed
+from pymc_biwls.recognize.forms import Reading
+from pymc_biwls.recognize.inspection import data_in
 from pymc_biwls.recognize.likelihoods import ShapeVaries, read_likelihood, summands
-from pymc_biwls.recognize.limits import check_head, check_size
+from pymc_biwls.recognize.limits import check_size
 from pymc_biwls.recognize.linear import NotLinear, ProductOfCoefficients
 from pymc_biwls.recognize.model_graph import ModelGraph
 from pymc_biwls.recognize.quantities import Quantities
 from pymc_biwls.recognize.ties import check_crossed_products, check_ties
-from pymc_biwls.structure import Likelihood, Piece, Structure
-
-# In the coordinates that PyMC's default transforms give them
-_LOG_CONCAVE = {"normal", "multivariate_normal", "zero_sum_normal", "gaussian_random_walk", "flat"}
-_LOG_CONCAVE |= {"laplace", "logistic", "uniform", "beta", "dirichlet", "truncated_normal"}
-_LOG_CONCAVE |= {"halfnormal", "HalfCauchy", "HalfStudentT", "half_flat", "exponential", "gamma"}
-_LOG_CONCAVE |= {"invgamma", "lognormal", "WeibullBeta", "LKJCorr", "_LKJCholeskyCov"}
-_ONE_PEAK = _LOG_CONCAVE | {"t", "cauchy", "vonmises"}
+from pymc_biwls.regression import Regression
 
 
-@dataclass(frozen=True)
-class Recognition:
+class Recognition(NamedTuple):
     graph: ModelGraph
     coordinates: Coordinates
-    structure: Structure
+    regression: Regression
     left_out: dict[str, str]
     """Why each other free variable is left to PyMC."""
     unread: dict[str, str]
-    """Why each likelihood that is not in the structure's enters by PyMC's own, slower, graph."""
+    """Why each likelihood that is not in the regression enters by PyMC's own, slower, graph."""
 
 
 def recognize(
@@ -85,10 +71,10 @@ def _recognize(graph: ModelGraph, names: Collection[str] | None, with_effects: b
             raise UnsupportedModelError(
                 f"'{name}' {left_out[name]}. {' '.join(unread.values())} Leave it out of vars."
             )
-    structure = _assemble(graph, coordinates, quantities, readings, with_effects)
-    check_ties(graph, structure, candidates)
-    check_crossed_products(structure)
-    return Recognition(graph, coordinates, structure, left_out, unread)
+    regression = assemble(graph, coordinates, quantities, readings, with_effects)
+    check_ties(graph, regression.structure, {*candidates, *coordinates.standardised})
+    check_crossed_products(regression.structure)
+    return Recognition(graph, coordinates, regression, left_out, unread)
 
 
 def _unsuitable(graph: ModelGraph, names: Collection[str] | None) -> dict[str, str]:
@@ -113,10 +99,10 @@ def _likelihood_candidates(graph: ModelGraph) -> list[str]:
 
     def has_rows(name: str) -> bool:
         rows = summands(graph.terms[name], graph)
-        size = graph.graphs.size(rows)
+        size = graph.inspector.size(rows)
         return size > 1 and any(np.size(constant(x)) >= size for x in data_in([rows]))
 
-    observed = [name for name in graph.observed if graph.graphs.size(graph.terms[name])]
+    observed = [name for name in graph.observed if graph.inspector.size(graph.terms[name])]
     return [*observed, *filter(has_rows, potentials)] or potentials
 
 
@@ -124,7 +110,7 @@ def _connected(
     graph: ModelGraph, likelihoods: list[str], unread: Collection[str], left_out: Collection[str]
 ) -> list[str]:
     """The variables in `likelihoods`, in their priors and Potentials, and so on, in order."""
-    roots = {name: graph.graphs.roots(term) for name, term in graph.terms.items()}
+    roots = {name: graph.inspector.roots(term) for name, term in graph.terms.items()}
     potentials = [x.name for x in graph.model.potentials if x.name not in unread]
     reached = set().union(*(roots[name] for name in likelihoods if name not in unread))
     known = -1
@@ -148,7 +134,7 @@ def _read_all(
     sampled = {graph.values[name] for name in coordinates.blocks}
     readings, failures = {}, {}
     for name in candidates:
-        if name in unread or sampled.isdisjoint(graph.graphs.roots(graph.terms[name])):
+        if name in unread or sampled.isdisjoint(graph.inspector.roots(graph.terms[name])):
             continue
         try:
             readings[name] = read_likelihood(name, graph, coordinates, quantities)
@@ -164,88 +150,3 @@ def _read_all(
     if not readings and not failures:
         failures = dict.fromkeys(candidates, "No likelihood depends directly on the variables.")
     return readings, failures
-
-
-def _assemble(
-    graph: ModelGraph,
-    coordinates: Coordinates,
-    quantities: Quantities,
-    readings: dict[str, list[Reading]],
-    with_effects: bool,
-) -> Structure:
-    likelihoods, column_atoms, is_sparse = [], [], []
-    named = [(name, reading) for name, cases in readings.items() for reading in cases]
-    for name, (family, predictors, outcomes) in named:
-        parts = [split_columns(form, quantities) for form in predictors]
-        if family.is_least_squares:
-            parts, outcomes = compressed(parts, outcomes)
-        design = Design([part.columns for part in parts], outcomes, predictors[0].size)
-        likelihoods.append(Likelihood(name, family, design))
-        column_atoms += [*(part.dense_atoms for part in parts), *(x.sparse_atoms for x in parts)]
-        is_sparse.append(np.arange(design.columns) >= design.dense.shape[1])
-    atoms = np.concatenate(column_atoms)
-    columns = merged([Term(sp.eye_array(len(atoms), format="csr"), atoms)], len(atoms))
-
-    blocks, size = coordinates.blocks, quantities.coordinates
-    sampled_names = {variable: name for name, variable in coordinates.variables.items()}
-    given_names = {variable: name for name, variable in coordinates.given.items()}
-    order = {name: number for number, name in enumerate(graph.values)}
-
-    def inputs(output: Variable, names: dict[Variable, str]) -> list[Variable]:
-        roots = graph.graphs.roots(output) & names.keys()
-        return sorted(roots, key=lambda root: order[names[root]])
-
-    def piece(output: Variable) -> Piece:
-        sampled, given = inputs(output, sampled_names), inputs(output, given_names)
-        return Piece(
-            Graph(output.astype("float64"), sampled, given),
-            [sampled_names[x] for x in sampled],
-            [given_names[x] for x in given],
-        )
-
-    def coordinates_in(leaf: Variable) -> np.ndarray:
-        spans = [blocks[sampled_names[x]].span for x in inputs(leaf, sampled_names)]
-        return np.concatenate([np.arange(0), *(np.arange(x.start, x.stop) for x in spans)])
-
-    sizes = [block.span.stop - block.span.start for block in blocks.values()]
-    layout = ValueLayout(
-        quantities,
-        merged([quantities.expanded(columns)], len(atoms)),
-        {leaf: coordinates_in(leaf) for leaf in quantities.leaves},
-        np.repeat(sizes, sizes),
-        np.concatenate(is_sparse),
-        np.full(size, with_effects),
-    ).result()
-    head = np.setdiff1d(np.arange(size), layout.effects.coordinate)
-    check_head(list(readings), len(head), len(layout.products), size)
-
-    others = [x for x in graph.terms if x not in readings and x not in blocks]
-    terms = [*coordinates.terms.values(), *coordinates.constraints]
-    terms += coordinates.rewrite([graph.terms[x] for x in others])
-    kinds = {name: graph.distributions[name].name for name in blocks}
-    other_terms = [piece(term.sum()) for term in terms if inputs(term, sampled_names)]
-    has_other_sources = any(graph.graphs.roots(graph.terms[x]) - given_names.keys() for x in others)
-
-    def mask(flags: Iterable[bool]) -> np.ndarray:
-        return np.repeat(list(flags), sizes)
-
-    return Structure(
-        blocks=blocks,
-        likelihoods=likelihoods,
-        mixing=layout.mixing,
-        leaves=[(piece(leaf), span) for leaf, span in layout.leaves.items()],
-        products=layout.products,
-        prior_mean=coordinates.prior_mean,
-        prior_precision=coordinates.prior_precision,
-        other_terms=other_terms,
-        head=head,
-        effects=layout.effects,
-        drivers=layout.drivers,
-        is_linear=layout.is_linear and not any(x.family.key for x in likelihoods),
-        standardised=frozenset(coordinates.standardised),
-        is_improper=mask(kind in ("flat", "half_flat") for kind in kinds.values()),
-        is_flat=mask(kind == "flat" for kind in kinds.values()),
-        has_odd_prior=mask(kind not in _LOG_CONCAVE for kind in kinds.values()),
-        is_periodic=mask(graph.transform(name) == "circular" for name in blocks),
-        has_unknown_terms=has_other_sources or not _ONE_PEAK.issuperset(kinds.values()),
-    )

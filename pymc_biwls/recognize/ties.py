@@ -7,22 +7,22 @@ import numpy as np
 from pymc_biwls.errors import USE_NUTS, UnsupportedModelError, quoted
 from pymc_biwls.evaluation import Evaluator
 from pymc_biwls.recognize.model_graph import ModelGraph
-from pymc_biwls.structure import Structure
+from pymc_biwls.regression import Structure
 
 _FEWEST_TIED = 4  # fewer elements make too short a funnel to trap a chain
 _FEWEST_CROSSED = 8  # coefficients, each under several scales, from which the same holds
 
 
-def check_ties(graph: ModelGraph, structure: Structure, likelihoods: Collection[str]) -> None:
+def check_ties(graph: ModelGraph, structure: Structure, exempt: Collection[str]) -> None:
     """Raise for a prior that ties a vector's elements together under a sampled scale."""
     is_scaled = np.zeros(structure.size + 1, dtype=bool)
-    is_scaled[structure.effects.coordinate[structure.effects.scale != structure.size]] = True
+    is_scaled[structure.effects.coordinate] = True
     is_scaled[np.minimum(structure.products[:, 1:], structure.size)] = True
     sampled = {graph.values[name]: name for name in structure.blocks}
     for term_name, term in graph.terms.items():
-        if term_name in likelihoods or term_name in structure.standardised:
+        if term_name in exempt:
             continue
-        members = [name for value, name in sampled.items() if value in graph.graphs.roots(term)]
+        members = [name for value, name in sampled.items() if value in graph.inspector.roots(term)]
         for name in [term_name] if term_name in graph.values else members:
             block = structure.blocks.get(name)
             if not block or np.prod(block.shape) < _FEWEST_TIED or graph.transform(name):
@@ -41,8 +41,8 @@ def _ties_together(graph: ModelGraph, term_name: str, name: str) -> bool:
     term, value, rng = graph.terms[term_name], graph.values[name], np.random.default_rng(0)
     point = {
         root: (start + rng.uniform(-0.3, 0.3, start.shape) * (start.dtype.kind == "f"))
-        for root, start in graph.graphs.point.items()
-        if root in graph.graphs.roots(term)
+        for root, start in graph.inspector.point.items()
+        if root in graph.inspector.roots(term)
     }
     point = {root: np.asarray(x, dtype=root.dtype) for root, x in point.items()}
     height = Evaluator(list(point), [term.sum()])
@@ -65,6 +65,8 @@ def check_crossed_products(structure: Structure) -> None:
         for name, block in structure.blocks.items()
         if np.count_nonzero(uses[block.span] > 2) >= _FEWEST_CROSSED
     ]
+    if len(structure.products) > 4 * structure.size + 1000:
+        crossed = crossed or [name for name, x in structure.blocks.items() if uses[x.span].any()]
     if crossed:
         raise UnsupportedModelError(
             f"The elements of {quoted(crossed)} are each multiplied by several sampled slopes, as "

@@ -1,0 +1,101 @@
+"""All that the package uses of PyMC, PyTensor, Numba and Bambi beyond their documented names."""
+
+# ruff: noqa: F401
+from collections.abc import Callable
+from typing import Any
+
+import pymc as pm
+import pytensor
+from pymc.backends.arviz import DataTreeConverter
+from pymc.distributions.multivariate import _LKJCholeskyCovRV
+from pymc.initial_point import make_initial_point_expression, make_initial_point_fns_per_chain
+from pymc.logprob.utils import ParameterValueError, local_check_parameter_to_ninf_switch
+from pymc.pytensorf import resolve_shapes, rewrite_pregrad
+from pymc.sampling.parallel import _cpu_count
+from pymc.stats.convergence import SamplerWarning, WarningType, log_warnings, run_convergence_checks
+from pymc.step_methods.compound import BlockedStep, StepMethodState
+from pymc.step_methods.state import dataclass_state
+from pymc.util import get_default_varnames, get_random_generator, get_value_vars_from_user_vars
+from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.rewriting.basic import in2out
+from pytensor.link.numba.cache import compile_numba_function_src
+from pytensor.tensor.random.op import RandomVariable
+from pytensor.tensor.subtensor import unflatten_index_variables
+
+
+def distribution_name(kind: Any) -> str:
+    """Of a random operation's class: the name that families register, if it is a basic one."""
+    return kind.name if issubclass(kind, RandomVariable) else kind.__name__.removesuffix("RV")
+
+
+def _names(*distributions: Any) -> set[str]:
+    return {distribution_name(distribution.rv_type) for distribution in distributions}
+
+
+# Priors, in the coordinates that PyMC's default transforms give them
+LOG_CONCAVE = {"gaussian_random_walk", distribution_name(_LKJCholeskyCovRV)}
+LOG_CONCAVE |= _names(pm.Normal, pm.MvNormal, pm.ZeroSumNormal, pm.TruncatedNormal, pm.LogNormal)
+LOG_CONCAVE |= _names(pm.Flat, pm.Laplace, pm.Logistic, pm.Uniform, pm.Beta, pm.Dirichlet)
+LOG_CONCAVE |= _names(pm.HalfNormal, pm.HalfCauchy, pm.HalfStudentT, pm.HalfFlat, pm.Exponential)
+LOG_CONCAVE |= _names(pm.Gamma, pm.InverseGamma, pm.Weibull, pm.LKJCorr)
+ONE_PEAK = LOG_CONCAVE | _names(pm.StudentT, pm.Cauchy, pm.VonMises)
+LOCATION_SCALE = _names(pm.StudentT, pm.Laplace, pm.Cauchy, pm.Logistic)
+
+
+def reference_counts(are_needed: bool) -> dict[str, bool]:
+    """Numba's option for its reference counting, without which short calls are much faster."""
+    return {"_nrt": are_needed}
+
+
+def define(source: str, name: str, names: dict[str, Any], key: str | None = None) -> Callable:
+    """Define a function from source; with `key`, Numba may cache it in PyTensor's folder."""
+    scope = names | {"__name__": __name__}  # Numba imports this module when it loads the cache
+    return compile_numba_function_src(source, name, scope, cache_key=key)
+
+
+def ready_for_gradient(output: Variable) -> Variable:
+    """As PyMC prepares a log density: stabilised, and minus infinity where a check fails."""
+    graph = FunctionGraph(outputs=[output], clone=True, copy_inputs=False)
+    in2out(local_check_parameter_to_ninf_switch).rewrite(graph)
+    return rewrite_pregrad(graph.outputs[0])
+
+
+def jit_graph(inputs: list[Variable], outputs: list[Variable], for_python: bool) -> Callable:
+    """PyTensor's own Numba function, which has no storage that threads would share."""
+    from pytensor.link.numba.dispatch.basic import numba_funcify_ensure_cache  # slow to import
+
+    function = pytensor.function(inputs, outputs, mode="NUMBA", on_unused_input="ignore")
+    if for_python:
+        return function.vm.jit_fn
+    return numba_funcify_ensure_cache(function.maker.fgraph)[0]
+
+
+def jit_scalar(node: Apply) -> Callable:
+    """PyTensor's own Numba function for the scalar operation of an Elemwise node."""
+    from pytensor.link.numba.dispatch.basic import numba_funcify
+
+    scalar_node = node.op.make_scalar_node(*node.inputs)
+    return numba_funcify(node.op.scalar_op, node=scalar_node)
+
+
+def suits_gradient_sampler(variable: Variable) -> bool:
+    """Whether PyMC would give this random variable to NUTS, given a gradient."""
+    return max(pm.STEP_METHODS, key=lambda method: method._competence(variable, True)) is pm.NUTS
+
+
+def default_cores() -> int:
+    """How many cores `pm.sample` uses unless it is told."""
+    return max(1, min(4, _cpu_count()))
+
+
+def as_bambi_fit(model: Any, idata: Any, omit_offsets: bool, include_response_params: bool) -> Any:
+    """What a Bambi model's `fit` makes of PyMC's draws: above all, an intercept uncentred."""
+    idata = model.backend._clean_results(idata, omit_offsets, include_response_params)
+    model.backend.fit = True
+    return idata
+
+
+def stored_value(shared: Variable) -> Any:
+    """The very object that a shared variable holds; `pm.set_data` replaces it."""
+    return shared.container.storage[0]

@@ -1,0 +1,1 @@
+"""From coordinates to the log density and its gradient."""

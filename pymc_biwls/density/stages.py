@@ -1,0 +1,126 @@
+"""The small steps between the coordinates and the design's columns, and back for the gradient."""
+
+from typing import NamedTuple
+
+import numpy as np
+import scipy.sparse as sp
+
+from pymc_biwls.native.routine import inlined, loop
+from pymc_biwls.regression import Effects
+
+
+class Tape(NamedTuple):
+    """What one evaluation works on. It means nothing from one evaluation to the next."""
+
+    coordinates: np.ndarray
+    gradient: np.ndarray
+    values: np.ndarray
+    adjoint: np.ndarray
+    """The derivatives in the values."""
+    log_f: np.ndarray
+
+
+class Sparse(NamedTuple):
+    """A CSR matrix for compiled code."""
+
+    start: np.ndarray
+    column: np.ndarray
+    entry: np.ndarray
+
+
+def for_routines(matrix: sp.csr_array) -> Sparse:
+    """A copy, because SciPy reorders a matrix's entries in place when it sees fit."""
+    indices = matrix.indptr.astype(np.uint64), matrix.indices.astype(np.uint32)
+    return Sparse(*indices, matrix.data.astype(float))
+
+
+@loop
+def begin(tape: Tape) -> None:
+    size = len(tape.coordinates)
+    for j in range(size):
+        tape.values[j], tape.adjoint[j], tape.gradient[j] = tape.coordinates[j], 0.0, 0.0
+    for j in range(size, len(tape.values)):
+        tape.values[j] = tape.adjoint[j] = 0.0
+    tape.values[size], tape.log_f[0] = 1.0, 0.0
+
+
+@loop
+def multiply(products: np.ndarray, values: np.ndarray) -> None:
+    for result, left, right in products:
+        values[result] = values[left] * values[right]
+
+
+@loop
+def multiply_back(products: np.ndarray, tape: Tape) -> None:
+    for result, left, right in products[::-1]:
+        tape.adjoint[left] += tape.adjoint[result] * tape.values[right]
+        tape.adjoint[right] += tape.adjoint[result] * tape.values[left]
+    for j in range(len(tape.gradient)):
+        tape.gradient[j] += tape.adjoint[j]
+
+
+@inlined
+def linked(effects: Effects, tape: Tape, i: int) -> float:
+    """The part of effect i's coefficient that comes from earlier effects."""
+    total = 0.0
+    for k in range(effects.link_start[i], effects.link_start[i + 1]):
+        total += tape.values[effects.link_scale[k]] * tape.coordinates[effects.link_source[k]]
+    return total
+
+
+@inlined
+def linked_back(effects: Effects, tape: Tape, i: int, slope: float) -> None:
+    for k in range(effects.link_start[i], effects.link_start[i + 1]):
+        tape.adjoint[effects.link_scale[k]] += slope * tape.coordinates[effects.link_source[k]]
+        tape.gradient[effects.link_source[k]] += slope * tape.values[effects.link_scale[k]]
+
+
+@loop
+def scale_effects(effects: Effects, tape: Tape) -> None:
+    for i, j in enumerate(effects.coordinate):
+        own = tape.values[effects.scale[i]] * tape.coordinates[j]
+        tape.values[j] = own + linked(effects, tape, i)
+
+
+@loop
+def scale_effects_back(effects: Effects, tape: Tape) -> None:
+    for i, j in enumerate(effects.coordinate):
+        slope, tape.adjoint[j] = tape.adjoint[j], 0.0
+        tape.gradient[j] += slope * tape.values[effects.scale[i]]
+        tape.adjoint[effects.scale[i]] += slope * tape.coordinates[j]
+        linked_back(effects, tape, i, slope)
+
+
+@loop
+def sparse_product(matrix: Sparse, x: np.ndarray, result: np.ndarray) -> None:
+    for row in range(len(result)):
+        total = 0.0
+        for k in range(matrix.start[row], matrix.start[row + 1]):
+            total += matrix.entry[k] * x[matrix.column[k]]
+        result[row] = total
+
+
+@loop
+def add_shards(shards: np.ndarray, log_f: np.ndarray, scores: np.ndarray) -> None:
+    """Add up, in a fixed order, and clear rows of (log density, scores)."""
+    for j in range(len(scores)):
+        scores[j] = 0.0
+    for shard in shards:
+        log_f[0] += shard[0]
+        for j in range(len(scores)):
+            scores[j] += shard[1 + j]
+        for j in range(len(shard)):
+            shard[j] = 0.0
+
+
+@loop
+def normal_prior(mean: np.ndarray, precision: Sparse, tape: Tape) -> None:
+    total = 0.0
+    for j in range(len(mean)):
+        slope = 0.0
+        for k in range(precision.start[j], precision.start[j + 1]):
+            other = precision.column[k]
+            slope += precision.entry[k] * (mean[other] - tape.coordinates[other])
+        tape.gradient[j] += slope
+        total += slope * (mean[j] - tape.coordinates[j])
+    tape.log_f[0] -= 0.5 * total

@@ -1,1 +1,0 @@
-"""The sampler proper: it knows a `Structure`, and nothing of PyMC."""

@@ -1,0 +1,169 @@
+"""Find every mode that holds a share of the posterior worth visiting.
+
+A log-concave posterior has one, and one climb finds it. Each way in which a model can fail to be
+log-concave adds its own kind of start.
+"""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from pymc_biwls.errors import USE_NUTS, NoFiniteStart, UnsupportedModelError
+from pymc_biwls.geometry import starts
+from pymc_biwls.geometry.curvature import Curvature
+from pymc_biwls.geometry.mode import Mode, climb
+from pymc_biwls.geometry.propriety import check_proper
+from pymc_biwls.geometry.whitening import Whitened
+
+MOST_MODES = 32  # each needs a warm-up of its own, and a pass for each draw
+_NEGLIGIBLE = 8.0  # in log evidence: a 3,000th of the mass, with room for Laplace's error
+_SHALLOW = 2.0  # a chain crosses a valley of this depth by itself, if the peaks are alike in width
+_UNLIKE = 1.0  # the log ratio of two peaks' volumes from which one metric cannot serve both
+_NEAR = 4.0  # sds, within which a mode's own chain goes often
+_PATIENCE = 7  # fruitless scattered starts, for each mode known, after which no more are tried
+_SCOUTING_ROWS = 2000  # enough to show the basins of a taller design
+_BETWEEN = (0.02, 0.1, 0.25, 0.5, 0.75, 0.9, 0.98)  # closer near the ends, for narrow peaks
+_LAST_DIGITS = 1e-15
+_LOST = (FloatingPointError, np.linalg.LinAlgError)  # a climb far from any mass may overflow
+
+
+def find_modes(curvature: Curvature, firsts: Sequence[np.ndarray]) -> list[Mode]:
+    """The modes, weightiest first. `firsts` are the model's initial point and some stand-ins."""
+    heights = [curvature.density.height(start) for start in firsts]
+    if max(heights) == -np.inf:
+        raise NoFiniteStart
+    best = int(np.argmax(heights))
+    first = climb(curvature, firsts[best])
+    check_proper(curvature, first)
+
+    search = _Search(curvature, [first])
+    with np.errstate(all="ignore"):
+        with suppress(*_LOST):
+            search.climb_from(starts.with_other_dispersions(curvature, first))
+        structure, parts = curvature.structure, curvature.density.layout.parts
+        is_known = structure.is_linear and not structure.priors.has_unknown_shape
+        if not is_known or any(part.is_unsure for part in parts):
+            search.climb_from(firsts[:1] if best else [])
+            search.scatter(firsts[0])
+        search.scan()
+    if search.modes[0] is not first:
+        check_proper(curvature, search.modes[0])
+    return search.weighty()
+
+
+def with_start(curvature: Curvature, modes: list[Mode], start: np.ndarray) -> list[Mode]:
+    """`modes`, and any more that a climb from a user's `start` leads to."""
+    search = _Search(curvature, modes, scanned=modes)
+    with np.errstate(all="ignore"):
+        search.climb_from([start])
+        search.scan()
+    return search.weighty()
+
+
+class _Search:
+    """`modes` holds the distinct modes met so far, weightiest first."""
+
+    def __init__(
+        self, curvature: Curvature, modes: list[Mode], scanned: Sequence[Mode] = ()
+    ) -> None:
+        self._curvature, self._density = curvature, curvature.density
+        self.modes, self._scanned = list(modes), list(scanned)
+
+    def weighty(self) -> list[Mode]:
+        return [x for x in self.modes if x.log_evidence >= self.modes[0].log_evidence - _NEGLIGIBLE]
+
+    def climb_from(self, points: Iterable[np.ndarray]) -> bool:
+        """Returns whether a new mode was found."""
+        known = len(self.modes)
+        for point in points:
+            with suppress(*_LOST):
+                if np.isfinite(self._density.height(point)):
+                    self._add(climb(self._curvature, point))
+        return len(self.modes) > known
+
+    def scan(self) -> None:
+        while new := [x for x in self.weighty() if not any(x is y for y in self._scanned)]:
+            self._scanned.append(new[0])
+            peaks, shoulders = starts.along_each_coordinate(self._curvature, new[0])
+            self.climb_from(peaks)
+            for point in shoulders:
+                self._add_shoulder(point)
+
+    def _add_shoulder(self, point: np.ndarray) -> None:
+        """As if it were a mode, unless one is near: jumps need a metric there, and no summit."""
+        head = self._density.structure.head
+        if all(np.linalg.norm(x.metric.whiten(point[head])) > _NEAR for x in self.modes):
+            with suppress(*_LOST):
+                shoulder = climb(self._curvature, point, tolerance=np.inf)
+                self._scanned.append(shoulder)
+                self._keep(shoulder)
+
+    def scatter(self, initial: np.ndarray) -> None:
+        """Try starts until they stop finding anything; on tall data, with a sample of the rows."""
+        rng, scout = np.random.default_rng(0), self
+        enough = max(_SCOUTING_ROWS, 30 * len(initial))
+        designs = [part.design for part in self._density.layout.parts]
+        rows = [rng.choice(x.rows, enough, False) if x.rows > 2 * enough else None for x in designs]
+        if any(chosen is not None for chosen in rows):
+            scout = _Search(Curvature(self._density.with_rows(rows)), [])
+            if not scout.climb_from([self.modes[0].coordinates]):
+                scout = self
+        points = starts.scattered(scout._curvature, scout.modes[0], initial, rng)
+        fruitless = tried = 0
+        while fruitless < _PATIENCE * min(len(scout.modes), 2 + len(scout.weighty())):
+            with suppress(*_LOST):
+                fruitless = 0 if scout.climb_from([next(points, initial)]) else fruitless + 1
+            if (tried := tried + 1) > _PATIENCE * 2 * len(scout.weighty()) + 3 * _PATIENCE:
+                break
+        if scout is not self:
+            self.climb_from(mode.coordinates for mode in scout.modes)
+
+    def _add(self, mode: Mode) -> None:
+        if not np.isfinite(mode.log_evidence) or self._is_rounding_error(mode.coordinates):
+            return
+        is_best = not self.modes or mode.height > self.modes[0].height + _NEGLIGIBLE
+        if not (mode.is_summit or is_best):
+            return
+        twin = next((k for k, known in enumerate(self.modes) if self._is_one(known, mode)), None)
+        if twin is None:
+            self._keep(mode)
+        elif mode.log_evidence > self.modes[twin].log_evidence + _SHALLOW:
+            del self.modes[twin]
+            self._keep(mode)
+
+    def _keep(self, mode: Mode) -> None:
+        self.modes.append(mode)
+        self.modes.sort(key=lambda found: -found.log_evidence)
+        if len(self.weighty()) > MOST_MODES:
+            places = np.array([found.coordinates for found in self.weighty()])
+            head = self._density.structure.head
+            spread = places[:, head].std(axis=0) / self.modes[0].metric.sds
+            raise UnsupportedModelError(
+                f"The posterior has more than {MOST_MODES} separate modes, which differ most in "
+                f"{self._density.structure.label(head[np.argmax(spread)])}, and no chain of this "
+                f"step could weigh them all. Choose priors that single out fewer, or: {USE_NUTS}"
+            )
+
+    def _is_rounding_error(self, point: np.ndarray) -> bool:
+        """Whether the last digits decide the height, as they do for a Beta of shape 1e20."""
+        nudges = np.random.default_rng(0).uniform(-_LAST_DIGITS, _LAST_DIGITS, (4, len(point)))
+        heights = [self._density.height(point * (1 + nudge)) for nudge in [0, *nudges]]
+        return bool(np.ptp([x for x in heights if x > -np.inf] or [0]) > 1)
+
+    def _is_one(self, first: Mode, second: Mode) -> bool:
+        """Whether one chain with one metric serves both."""
+        head, gap = self._density.structure.head, second.coordinates - first.coordinates
+        has_valleys = any(part.family.has_valleys for part in self._density.layout.parts)
+        roots = first.metric.root, second.metric.root
+        ends = [root.solve(gap[head]) for root in roots]
+        if not has_valleys and max(end @ end for end in ends) < 4:
+            return True
+        whitened, shares = Whitened(self._density, first.metric), (0, *_BETWEEN, 1)
+        if has_valleys or len(head) == len(gap):
+            heights = [whitened.through(first.coordinates + t * gap).height for t in shares]
+        else:
+            heights = [whitened.along_head(t * ends[0]).height for t in shares]
+        depth = min(heights[0], heights[-1]) - min(heights[1:-1])
+        is_unlike = abs(roots[0].log_determinant - roots[1].log_determinant) > _UNLIKE
+        return not depth > (0 if is_unlike else _SHALLOW)

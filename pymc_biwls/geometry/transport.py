@@ -1,0 +1,137 @@
+"""The map from whitened u to the coordinates, and its derivative, written out for speed.
+
+The head is affine in u. Each effect then follows from its conditional under the working Gaussian,
+given all before it, at the *present* value of its scale σ. With the held weight w and pull t of the
+data on the coefficient σz, and a prior N(a, 1/r) on z:
+
+    precision = r + σ²w        z = (σt + ra) / precision + u / √precision
+
+This is the centred form where data are strong and the non-centred one where they are weak. The map
+is triangular, so its log Jacobian is -½ Σ log precision.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from pymc_biwls.density.stages import Sparse, Tape, linked, linked_back
+from pymc_biwls.native.routine import loop, summing
+from pymc_biwls.regression import Effects
+
+
+class Conditionals(NamedTuple):
+    """The working Gaussian's conditional of each effect, around the centres."""
+
+    head: np.ndarray
+    head_centre: np.ndarray
+    centre: np.ndarray
+    weight: np.ndarray
+    pull: np.ndarray
+    prior_precision: np.ndarray
+    prior_mean: np.ndarray
+    head_coupling: np.ndarray
+    """(effects, leading part of the head): how a deviation from the centre lessens each pull."""
+    coupling: Sparse
+    """The same for earlier effects: strictly lower triangular."""
+
+
+class Notes(NamedTuple):
+    """What the sweep over the effects leaves for the sweep back."""
+
+    spread: np.ndarray
+    slope: np.ndarray
+    """dz/dσ at fixed u"""
+    deviation: np.ndarray
+    head_deviation: np.ndarray
+
+
+@summing
+def colour_head(
+    head: np.ndarray, offset: np.ndarray, root: np.ndarray, u: np.ndarray, coordinates: np.ndarray
+) -> None:
+    for i in range(len(head)):
+        total = 0.0
+        for k in range(i + 1):
+            total += root[i, k] * u[k]
+        coordinates[head[i]] = offset[i] + total
+
+
+@summing
+def colour_head_back(head: np.ndarray, root: np.ndarray, tape: Tape, gradient: np.ndarray) -> None:
+    for i in range(len(head)):
+        slope, gradient[i] = tape.gradient[head[i]], 0.0
+        for k in range(i + 1):
+            gradient[k] += root[i, k] * slope
+
+
+@summing
+def _sweep(
+    effects: Effects, held: Conditionals, notes: Notes, tape: Tape, u: np.ndarray, inverted: bool
+) -> None:
+    coupling, determinant = held.coupling, 1.0
+    for k in range(len(notes.head_deviation)):
+        notes.head_deviation[k] = tape.coordinates[held.head[k]] - held.head_centre[k]
+    for i, j in enumerate(effects.coordinate):
+        sigma, weight = tape.values[effects.scale[i]], held.weight[i]
+        earlier = linked(effects, tape, i)
+        pull = held.pull[i] + weight * (held.centre[i] - earlier)
+        for k in range(len(notes.head_deviation)):
+            pull -= held.head_coupling[i, k] * notes.head_deviation[k]
+        for entry in range(coupling.start[i], coupling.start[i + 1]):
+            pull -= coupling.entry[entry] * notes.deviation[coupling.column[entry]]
+
+        spread = 1.0 / math.sqrt(held.prior_precision[i] + sigma * sigma * weight)
+        mean = (sigma * pull + held.prior_precision[i] * held.prior_mean[i]) * spread * spread
+        if inverted:
+            u[i] = (tape.coordinates[j] - mean) / spread
+        z = tape.coordinates[j] = mean + spread * u[i]
+        notes.deviation[i], notes.spread[i] = earlier + sigma * z - held.centre[i], spread
+        notes.slope[i] = (pull - sigma * weight * (mean + z)) * spread * spread
+
+        determinant *= spread
+        if not 1e-100 < determinant < 1e100:
+            tape.log_f[0] += math.log(determinant)
+            determinant = 1.0
+    tape.log_f[0] += math.log(determinant)
+
+
+@loop
+def colour_effects(
+    effects: Effects, held: Conditionals, notes: Notes, tape: Tape, u: np.ndarray
+) -> None:
+    """Set the effects' coordinates from their u, and add the log Jacobian to the tape."""
+    _sweep(effects, held, notes, tape, u, False)
+
+
+@loop
+def whiten_effects(
+    effects: Effects, held: Conditionals, notes: Notes, tape: Tape, u: np.ndarray
+) -> None:
+    """Set u from the coordinates, and add the same log Jacobian."""
+    _sweep(effects, held, notes, tape, u, True)
+
+
+@summing
+def colour_effects_back(
+    effects: Effects, held: Conditionals, notes: Notes, tape: Tape, gradient: np.ndarray
+) -> None:
+    """The gradient in the effects' u, and their share of that in the scales and the head."""
+    coupling, by_deviation, by_head = held.coupling, notes.deviation, notes.head_deviation
+    by_deviation[:] = by_head[:] = 0.0
+    for i in range(len(gradient) - 1, -1, -1):
+        j, scale, weight = effects.coordinate[i], effects.scale[i], held.weight[i]
+        sigma, variance = tape.values[scale], notes.spread[i] ** 2
+        by_z = tape.gradient[j] + sigma * by_deviation[i]
+        by_pull, by_jacobian = by_z * sigma * variance, -sigma * weight * variance
+        gradient[i] = by_z * notes.spread[i]
+        by_scale = by_deviation[i] * tape.coordinates[j] + by_z * notes.slope[i] + by_jacobian
+        tape.adjoint[scale] += by_scale
+
+        for k in range(len(by_head)):
+            by_head[k] -= held.head_coupling[i, k] * by_pull
+        for entry in range(coupling.start[i], coupling.start[i + 1]):
+            by_deviation[coupling.column[entry]] -= coupling.entry[entry] * by_pull
+        linked_back(effects, tape, i, by_deviation[i] - weight * by_pull)
+    for k in range(len(by_head)):
+        tape.gradient[held.head[k]] += by_head[k]

@@ -1,0 +1,95 @@
+"""The change of variables from u to the coordinates, and a density seen through it."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pymc_biwls.density.density import Density, usable
+from pymc_biwls.density.leaves import Leaves
+from pymc_biwls.geometry import transport
+from pymc_biwls.geometry.metric import Metric
+from pymc_biwls.native.routine import bind, in_order
+
+
+class Whitening:
+    """u has the head first, then the effects.
+
+    For compiled code, `forward` goes from `u` to the leaves' tape, and `backward` from the tape to
+    `gradient`. They leave out the head's Jacobian, which is constant.
+    """
+
+    def __init__(self, metric: Metric, leaves: Leaves) -> None:
+        self.metric, self._tape, self._head = metric, leaves.tape, leaves.structure.head
+        tape, head, root = leaves.tape, self._head, metric.root.matrix
+        self.u, self.gradient = np.zeros((2, leaves.structure.size))
+        forward = [bind(transport.colour_head, head, metric.offset, root, self.u, tape.coordinates)]
+        backward = [bind(transport.colour_head_back, head, root, tape, self.gradient)]
+        there, back, self._inverse = [], [], []
+        if (held := metric.conditionals) is not None:
+            effects, coupled = held.head_coupling.shape
+            notes = transport.Notes(*map(np.zeros, (effects, effects, effects, coupled)))
+            shared, rest = (leaves.effects, held, notes, tape), slice(len(head), None)
+            there = [bind(transport.colour_effects, *shared, self.u[rest])]
+            back = [bind(transport.colour_effects_back, *shared, self.gradient[rest])]
+            self._inverse = [leaves.forward, bind(transport.whiten_effects, *shared, self.u[rest])]
+        self.forward = in_order([*forward, leaves.forward, *there])
+        self.backward = in_order([*back, leaves.backward, *backward])
+
+    def colour(self, u: np.ndarray) -> tuple[np.ndarray, float]:
+        """The coordinates, and the log Jacobian from u to them."""
+        self.u[:] = u
+        self.forward(work=0)
+        return self._tape.coordinates.copy(), self._log_jacobian()
+
+    def whiten(self, coordinates: np.ndarray) -> tuple[np.ndarray, float]:
+        """u, and the same log Jacobian."""
+        self._tape.coordinates[:], self._tape.log_f[0] = coordinates, 0
+        for routine in self._inverse:
+            routine(work=0)
+        self.u[: len(self._head)] = self.metric.whiten(coordinates[self._head])
+        return self.u.copy(), self._log_jacobian()
+
+    def _log_jacobian(self) -> float:
+        return self._tape.log_f.item() + self.metric.root.log_determinant
+
+
+class Point(NamedTuple):
+    u: np.ndarray
+    gradient: np.ndarray
+    coordinates: np.ndarray
+    log_f: np.ndarray
+    """One number: the log density of u, less the head's constant Jacobian."""
+
+    @property
+    def height(self) -> float:
+        """That number, or minus infinity where a chain could not stand."""
+        return usable(self.log_f.item(), self.gradient)
+
+    def copy(self) -> "Point":
+        return Point(*(array.copy() for array in self))
+
+
+class Whitened:
+    """The density of u. For compiled code, `routine` fills in `point` from its u."""
+
+    def __init__(self, density: Density, metric: Metric) -> None:
+        self.density, self.metric, tape = density, metric, density.leaves.tape
+        self.whitening = whitening = Whitening(metric, density.leaves)
+        self.routine = in_order([whitening.forward, density.terms, whitening.backward])
+        self.point = Point(whitening.u, whitening.gradient, tape.coordinates, tape.log_f)
+
+    def __reduce__(self) -> tuple:
+        return Whitened, (self.density, self.metric)
+
+    def at(self, u: np.ndarray) -> Point:
+        self.point.u[:] = u
+        self.routine(work=self.density.work)
+        self.density.halt.check()
+        return self.point.copy()
+
+    def through(self, coordinates: np.ndarray) -> Point:
+        return self.at(self.whitening.whiten(coordinates)[0])
+
+    def along_head(self, head_u: np.ndarray) -> Point:
+        """With the effects at their conditional means."""
+        return self.at(np.append(head_u, np.zeros(len(self.point.u) - len(head_u))))

@@ -1,0 +1,119 @@
+"""Dense or sparse, decided here alone, and triangular factors that hide which they are."""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+import scipy.sparse as sp
+from scipy.linalg import lapack
+from scipy.sparse.linalg import splu, spsolve_triangular
+
+Matrix = Any
+"""A NumPy array or a SciPy CSR array."""
+
+_DENSE_WORK = 1e7  # multiply-adds, up to which SciPy's overhead costs more than zeros do
+DENSE_SHARE = 0.2  # of entries that are not zero, from which indices cost more than zeros do
+_RIDGE = 1e-12
+_LEAST_PIVOT = 3e-8  # twice the root of rounding error
+
+
+def is_small(rows: int, columns: int) -> bool:
+    """Whether a matrix is best multiplied and factored densely, however many zeros it has."""
+    return rows * columns * min(rows, columns) <= _DENSE_WORK
+
+
+def dense(matrix: Matrix) -> np.ndarray:
+    return matrix if isinstance(matrix, np.ndarray) else matrix.toarray()
+
+
+def compact(matrix: Matrix) -> Matrix:
+    return dense(matrix) if is_small(*matrix.shape) else sp.csr_array(matrix)
+
+
+def diagonal(entries: np.ndarray) -> Matrix:
+    is_dense = is_small(len(entries), len(entries))
+    return np.diag(entries) if is_dense else sp.diags_array(entries, format="csr")
+
+
+def block_diagonal(blocks: list[Matrix]) -> Matrix:
+    return blocks[0] if len(blocks) == 1 else sp.block_diag(list(map(sp.coo_array, blocks)), "csr")
+
+
+def symmetric(blocks: dict[tuple[int, int], Matrix], edges: list[int]) -> Matrix:
+    """From those of its blocks that are neither zero nor another's mirror image."""
+    blocks = {(m, k): block.T for (k, m), block in blocks.items()} | blocks
+    if not any(map(sp.issparse, blocks.values())):
+        whole = np.zeros((edges[-1], edges[-1]))
+        for (k, m), block in blocks.items():
+            whole[edges[k] : edges[k + 1], edges[m] : edges[m + 1]] = block
+        return whole
+    parts = [(sp.coo_array(block), edges[k], edges[m]) for (k, m), block in blocks.items()]
+    entries, *places = np.hstack([(x.data, x.row + top, x.col + left) for x, top, left in parts])
+    return sp.csr_array((entries, np.array(places, dtype=int)), shape=(edges[-1], edges[-1]))
+
+
+class Factor(ABC):
+    """A lower triangular L. Its operations take a vector, or the columns of a matrix."""
+
+    def __init__(self, matrix: Matrix) -> None:
+        self.matrix = matrix
+
+    def colour(self, noise: np.ndarray) -> np.ndarray:
+        """L times `noise`, which gives standard noise the covariance LL'."""
+        return self.matrix @ noise
+
+    @abstractmethod
+    def solve(self, right: np.ndarray, transposed: bool = False) -> np.ndarray:
+        """L⁻¹, or its transpose, times `right`."""
+
+    @cached_property
+    def log_determinant(self) -> float:
+        return float(np.log(self.matrix.diagonal()).sum())
+
+
+class DenseFactor(Factor):
+    def solve(self, right: np.ndarray, transposed: bool = False) -> np.ndarray:
+        if not right.size:
+            return right
+        return lapack.dtrtrs(self.matrix.T, right, lower=False, trans=int(not transposed))[0]
+
+
+class SparseFactor(Factor):
+    def solve(self, right: np.ndarray, transposed: bool = False) -> np.ndarray:
+        if self.matrix.nnz == len(right):
+            return (right.T / self.matrix.diagonal()).T
+        matrix = self.matrix.T if transposed else self.matrix
+        return spsolve_triangular(matrix, right, lower=not transposed)
+
+
+def factor_of(precision: Matrix) -> Factor:
+    """The L with L'L = precision: a Cholesky factor taken from the last row up."""
+    size, precision = precision.shape[0], compact(precision)
+    precision = precision + diagonal(_RIDGE * precision.diagonal())
+    if is_small(size, size) or precision.nnz > DENSE_SHARE * size**2:
+        upper = scipy.linalg.cholesky(dense(precision)[::-1, ::-1], check_finite=False)
+        return DenseFactor(upper[::-1, ::-1])
+    if precision.nnz <= size:
+        return SparseFactor(precision.sqrt())
+    options = {"SymmetricMode": True, "Equil": False}
+    lu = splu(precision[::-1, ::-1].tocsc(), "NATURAL", diag_pivot_thresh=0, options=options)
+    # SuperLU may reorder along the elimination tree, which changes no entry of the factor.
+    upper = sp.csr_array(lu.U * lu.U.diagonal()[:, None] ** -0.5)[lu.perm_c][:, lu.perm_c]
+    return SparseFactor(sp.csr_array(upper[::-1, ::-1]))
+
+
+def root_of_inverse(precision: np.ndarray) -> Factor:
+    """The L with LL' = precision⁻¹, adding a ridge if that is near singular."""
+    if not len(precision):
+        return DenseFactor(precision)
+    scale = np.where(precision.diagonal() > 1e-200, precision.diagonal(), 1.0) ** -0.5
+    unit = (precision * scale * scale[:, None])[::-1, ::-1]
+    for ridge in (0.0, *np.logspace(-14, 2, 9)):
+        np.fill_diagonal(unit, 1.0 + ridge)
+        factor, failed = lapack.dpotrf(unit, lower=True)
+        if not failed and factor.diagonal().min() > _LEAST_PIVOT:
+            inverse = lapack.dtrtri(factor, lower=True, overwrite_c=True)[0]
+            return DenseFactor(np.multiply(inverse.T[::-1, ::-1], scale[:, None], order="C"))
+    raise FloatingPointError("The IWLS precision is not finite.")

@@ -1,0 +1,1 @@
+"""From a whitened density to draws."""

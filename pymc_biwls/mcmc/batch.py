@@ -1,0 +1,41 @@
+"""Consecutive draws of one chain."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+STATISTICS = {
+    "accept": np.float64,
+    "accepted": np.float64,
+    "substeps": np.int64,
+    "numerical_failures": np.int64,
+    "diverging": bool,
+    "energy": np.float64,
+}
+"""The columns of `Batch.statistics`, with the types under which users get them."""
+
+
+class Batch(NamedTuple):
+    coordinates: np.ndarray
+    statistics: np.ndarray
+    head_gradients: np.ndarray
+    """Of the whitened log density, for the warm-up."""
+
+    @classmethod
+    def empty(cls, draws: int, size: int, head: int = 0) -> "Batch":
+        return cls(*(np.empty((draws, width)) for width in (size, len(STATISTICS), head)))
+
+    @property
+    def draws(self) -> int:
+        return len(self.coordinates)
+
+    def statistic(self, name: str) -> np.ndarray:
+        return self.statistics[:, list(STATISTICS).index(name)].astype(STATISTICS[name])
+
+    def part(self, rows: slice) -> "Batch":
+        return Batch(*(field[rows] for field in self))
+
+
+def joined(batches: Sequence[Batch]) -> Batch:
+    return Batch(*map(np.concatenate, zip(*batches, strict=True)))

@@ -1,0 +1,75 @@
+"""The default walk: held weights, and a plan of sub-steps for each transition."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from pymc_biwls.geometry.metric import Metric
+from pymc_biwls.geometry.whitening import Whitened
+from pymc_biwls.mcmc.batch import Batch
+from pymc_biwls.mcmc.transition import Plan, run_transitions
+
+MAX_SUBSTEPS = 500
+_FINER_SHARE = 0.04  # of paths that are cut twice as finely, and of those again, and again
+_STRETCH = 0.25  # by which a path's length varies, so that no direction comes full circle
+_PAST_A_QUARTER = 1.05  # turns a little too far, which offsets the correlation of rejections
+
+
+class Scheme(NamedTuple):
+    """How a draw is cut up. The default is Gamerman's step with held weights."""
+
+    fineness: float = 1.0
+    """Sub-steps to a quarter turn."""
+    turns: float = 1.0
+    """The mean length of a path, in quarter turns."""
+    repeats: int = 1
+    """Transitions to a draw."""
+
+    @property
+    def substeps(self) -> float:
+        return min(max(self.fineness * self.turns, 1.0), MAX_SUBSTEPS)
+
+    def plan(self, noise: np.ndarray, uniforms: np.ndarray) -> Plan:
+        """From rows of Normal numbers and of four uniforms."""
+        rounding, stretching, refining, accepting = uniforms.T
+        # A finer path gets in and out of places where the usual sticks.
+        refinement = 2 ** np.minimum(np.log(refining) // math.log(_FINER_SHARE), 3)
+        substeps = np.floor(self.substeps + rounding) * refinement
+        turns = min(self.turns, MAX_SUBSTEPS / self.fineness)
+        stretch = _PAST_A_QUARTER * (1 + _STRETCH * (2 * stretching - 1))
+        length = np.where(substeps > 1, stretch * turns, min(turns, 1.0))
+        return Plan(noise, math.pi / 2 * length / substeps, substeps.astype(int), np.log(accepting))
+
+
+class HeldWalk:
+    def __init__(self, whitened: Whitened, start: np.ndarray, rng: np.random.Generator) -> None:
+        self.whitened, self.scheme, self.state = whitened, Scheme(), whitened.through(start)
+        # Two streams, so that the draws do not depend on how they are batched
+        self._streams = rng.spawn(2)
+
+    @property
+    def coordinates(self) -> np.ndarray:
+        return self.state.coordinates.copy()
+
+    @property
+    def work(self) -> float:
+        """The cost of a draw, in the units of `Layout.work`."""
+        return self.scheme.substeps * self.scheme.repeats * self.whitened.density.work
+
+    def move_to(self, coordinates: np.ndarray) -> float:
+        """Put the walk at `coordinates`, and return the log density there."""
+        self.state = self.whitened.through(coordinates)
+        return self.state.height
+
+    def use(self, metric: Metric, scheme: Scheme) -> None:
+        self.scheme = scheme
+        if metric is not self.whitened.metric:
+            self.whitened = Whitened(self.whitened.density, metric)
+            self.move_to(self.coordinates)
+
+    def advance(self, draws: int) -> Batch:
+        (normal, uniform), count = self._streams, draws * self.scheme.repeats
+        noise = normal.standard_normal((count, len(self.state.u)))
+        plan = self.scheme.plan(noise, 1 - uniform.random((count, 4)))
+        return run_transitions(self.whitened, self.state, plan, self.scheme.repeats)

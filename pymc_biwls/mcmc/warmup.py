@@ -1,0 +1,161 @@
+"""Fit the metric and choose the sub-steps, in windows, for as long as the posterior needs.
+
+Every choice rests on counts and acceptance, never on the clock, so a seed repeats.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pymc_biwls.geometry.curvature import Curvature
+from pymc_biwls.geometry.fitting import fit_metric
+from pymc_biwls.geometry.metric import Metric
+from pymc_biwls.mcmc.batch import Batch, joined
+from pymc_biwls.mcmc.held import MAX_SUBSTEPS, Scheme
+from pymc_biwls.regression import coordinates_in
+
+# Length. An easy posterior needs a rough fit only, and a hard one repays a long warm-up.
+_FIRST_WINDOW = 24  # draws; each window is twice the last
+_LONGEST_WINDOW, _LONGEST_CLOSING = 384, 96
+_BATCHES, _LEAST_BATCH = 4, 8  # to a window, after each of which the fineness is set
+_DRAWS_PER_SUBSTEP, _DRAWS_FOR_SCALES, _USUAL_MOST = 25, 100, 360
+_POINTS_FOR_WEIGHTS = 16
+
+# Fineness. Rejections gather in the tails, so few are wanted while a sub-step or two avoid them.
+# Against a steep side they fall slowly, and finer paths would cost more than they gain.
+_FINENESSES, _REJECTIONS = np.log([2.8, 8, 32]), (0.045, 0.1, 0.15)
+_CHEAP, _CHEAP_REJECTION = 30_000, 0.025  # a sub-step of that work costs less than a record does
+_MOST_CHANGE = 2.5  # from batch to batch, as so few draws justify no more
+_MOST_FINENESS, _MOST_TURNS = 20 * MAX_SUBSTEPS, 8
+
+# A hard constraint shows as failures that fine sub-steps do not cure, and shorter paths do.
+_WALL_FINENESS, _WALL_FAILURES = 6, 0.1
+_BEST_FAILURES = 0.35  # at which paths go furthest, counting those that are lost
+_TURNS_AT_A_WALL = 1e-3, 2
+
+# Repeats
+_SKEWED = 2.6  # the fineness from which a posterior has slow tails that a short window misses
+_CORRELATION, _CHEAP_CORRELATION = 0.25, 0.15  # from draw to draw, that repeats bring it down to
+_MOST_REPEATS = 4
+_COSTLY = 3e6  # work in a transition from which more draws serve as well as more repeats
+_UNFIT = 0.9  # a correlation that leaves one effective draw in twenty
+
+
+class Adaptation(NamedTuple):
+    """The state of a warm-up, which asks for `wanted` more draws under `metric` and `scheme`."""
+
+    metric: Metric
+    scheme: Scheme = Scheme()
+    window: int = _FIRST_WINDOW
+    """Its length, which is zero once the warm-up is over."""
+    is_closing: bool = False
+    is_walled: bool = False
+    done: int = 0
+    batches: tuple[Batch, ...] = ()
+    """This window's so far, with their sums of rejection rates and of inverse squared fineness."""
+    rejections: float = 0.0
+    exposure: float = 0.0
+    earlier: tuple[np.ndarray, ...] = ()
+    """The last window's heads and gradients, which help to see a scale's long tail."""
+    laggard: int | None = None
+    """At the end, a coordinate that still hardly moves."""
+
+    @property
+    def wanted(self) -> int:
+        return self.window and max(_LEAST_BATCH, self.window // _BATCHES)
+
+
+class WarmUp(NamedTuple):
+    curvature: Curvature
+    target_accept: float | None = None
+    at_least: int = 0
+
+    def update(self, state: Adaptation, batch: Batch) -> Adaptation:
+        state = self._tuned(state, batch)
+        if len(state.batches) * state.wanted < state.window:
+            return state
+        draws = joined(state.batches)
+        state = state._replace(done=state.done + draws.draws, batches=(), rejections=0, exposure=0)
+        if state.is_closing:
+            return self._with_repeats(state, draws)._replace(window=0)
+        return self._with_next_window(self._refitted(state, draws))
+
+    @property
+    def _is_cheap(self) -> bool:
+        return self.curvature.density.work < _CHEAP
+
+    def _tuned(self, state: Adaptation, batch: Batch) -> Adaptation:
+        """Rejections fall as the square of the fineness: estimate the constant, and solve."""
+        fineness, turns, _ = state.scheme
+        rejected = 1 - batch.statistic("accept").mean()
+        failed = batch.statistic("numerical_failures").mean()
+        is_walled = state.is_walled or (fineness >= _WALL_FINENESS and failed >= _WALL_FAILURES)
+        if is_walled:
+            turns = np.clip(turns * np.exp(2 * (_BEST_FAILURES - failed)), *_TURNS_AT_A_WALL)
+            rejected -= failed
+        rejections, exposure = state.rejections + max(rejected, 0), state.exposure + fineness**-2
+        rates = _CHEAP_REJECTION if self._is_cheap else _REJECTIONS[0], *_REJECTIONS[1:]
+        accept = self.target_accept or 1 - np.interp(np.log(fineness), _FINENESSES, rates)
+        change = np.sqrt(rejections / exposure / (1 - accept)) / fineness
+        fineness *= np.clip(change, 1 / _MOST_CHANGE, _MOST_CHANGE)
+        return state._replace(
+            scheme=Scheme(float(np.clip(fineness, 1, _MOST_FINENESS)), float(turns)),
+            is_walled=is_walled,
+            batches=(*state.batches, batch),
+            rejections=rejections,
+            exposure=exposure,
+        )
+
+    def _refitted(self, state: Adaptation, draws: Batch) -> Adaptation:
+        old, head = state.metric, draws.coordinates[:, self.curvature.structure.head]
+        own = np.array([head, old.root.solve(draws.head_gradients.T, transposed=True).T])
+        head, gradients = np.concatenate([*state.earlier, own], axis=1)
+        points = draws.coordinates[:: -max(2, draws.draws // _POINTS_FOR_WEIGHTS)]
+        metric = fit_metric(self.curvature, points)
+        if state.is_walled:
+            metric = old.matched(head)._replace(conditionals=metric.conditionals)
+        else:
+            metric = metric.corrected(head, gradients)
+        # A quarter turn decorrelates a coordinate only if the metric has its sd.
+        excess = (head.std(axis=0) / metric.sds).max(initial=1) - _largest_noise(head)
+        turns = min(max(excess, 1), state.scheme.turns if state.is_walled else _MOST_TURNS)
+        scheme = state.scheme._replace(turns=float(turns))
+        return state._replace(metric=metric, scheme=scheme, earlier=(own,))
+
+    def _with_next_window(self, state: Adaptation) -> Adaptation:
+        needed = _DRAWS_PER_SUBSTEP * (state.scheme.substeps - 0.5)
+        needed = min(needed + _DRAWS_FOR_SCALES * self.curvature.structure.has_scales, _USUAL_MOST)
+        is_short = state.done < max(needed, self.at_least / 2) or state.is_walled
+        if is_short and state.window < _LONGEST_WINDOW:
+            return state._replace(window=2 * state.window)
+        closing = 0 if state.window == _FIRST_WINDOW else min(state.window, _LONGEST_CLOSING)
+        return state._replace(window=closing, is_closing=True)
+
+    def _with_repeats(self, state: Adaptation, draws: Batch) -> Adaptation:
+        """Take several transitions to a draw where one leaves the slowest coordinate correlated."""
+        structure, scheme = self.curvature.structure, state.scheme
+        head = draws.coordinates[:, structure.head]
+        jumps, variances = (np.diff(head, axis=0) ** 2).mean(axis=0) / 2, head.var(axis=0)
+        correlation = 1 - jumps / np.maximum(variances, np.finfo(float).tiny)
+        doubt, wanted, least = np.full(len(jumps), _largest_noise(head)), _CORRELATION, 1
+        if structure.has_scales or scheme.fineness > _SKEWED:
+            slow = coordinates_in(structure.blocks, structure.priors.other_terms)
+            doubt[is_slow := np.isin(structure.head, [*slow, *structure.drivers])] = 0
+            if self._is_cheap or (is_slow.any() and not structure.has_scales):
+                wanted, least = _CHEAP_CORRELATION, 2
+            elif structure.has_scales and scheme.turns > 1:  # a scale roams beyond its metric
+                least = _MOST_REPEATS - 1
+        worst = (correlation - doubt).max(initial=wanted)
+        if structure.has_scales or scheme.substeps * self.curvature.density.work < _COSTLY:
+            enough = (k for k in range(least, _MOST_REPEATS) if worst**k <= wanted)
+            scheme = scheme._replace(repeats=next(enough, _MOST_REPEATS))
+        # A coordinate that hardly moves shows too small a variance, so the metric's counts too.
+        lagging = 1 - jumps / np.maximum(variances, state.metric.sds**2)
+        is_unfit = lagging.max(initial=0) ** scheme.repeats > _UNFIT
+        laggard = int(structure.head[lagging.argmax()]) if is_unfit else None
+        return state._replace(scheme=scheme, laggard=laggard)
+
+
+def _largest_noise(draws: np.ndarray) -> float:
+    """About the largest sampling error among the columns' correlations, or their relative sds."""
+    return np.sqrt(2 * np.log(draws.shape[1] + 1) / len(draws))

@@ -1,0 +1,161 @@
+"""A user's own PyTensor graph, or its gradient, as a routine.
+
+Data and prior parameters become arguments, and the cache key is taken before differentiation and
+rewriting, so a refit neither compiles nor rewrites.
+"""
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import cloudpickle
+import numba
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.op import HasInnerGraph, Op
+from pytensor.graph.replace import clone_replace
+from pytensor.graph.traversal import toposort
+
+from pymc_biwls.compat import define, jit_graph, ops, ready_for_gradient
+from pymc_biwls.evaluation import evaluate
+from pymc_biwls.native.routine import Routine, source_digest
+
+# Stabilising rewrites match on these numbers, so they stay in the graph.
+_LITERALS = (0.0, 0.5, 1.0, 2.0, np.inf)
+_LONGEST_SHAPE = 4
+
+
+class UserCode:
+    """A float64 vector or scalar as a function of `sampled` and `given` variables."""
+
+    def __init__(
+        self, output: Variable, sampled: Mapping[str, Variable], given: Mapping[str, Variable]
+    ) -> None:
+        variables = [*sampled.values(), *given.values()]
+        replacements = {variable: variable.type() for variable in variables}
+        self.inputs = list(replacements.values())
+        self.sampled = self.inputs[: len(sampled)]
+        self.data: list[np.ndarray] = []
+        fixed = _fixed_parts(output, variables)
+        for variable, value in zip(fixed, evaluate(fixed), strict=True):
+            if not isinstance(variable.type, pt.TensorType):
+                replacements[variable] = variable.type.make_constant(value)
+            elif _is_literal(np.asarray(value)):
+                replacements[variable] = variable.type.make_constant(np.asarray(value))
+            else:
+                replacements[variable] = variable.type()
+                self.inputs.append(replacements[variable])
+                self.data.append(np.asarray(value, order="C"))
+        self.output = clone_replace(output, replacements)
+        self.key = graph_key(self.inputs, [self.output]) + f"{len(sampled)}{source_digest()}"
+
+    def bind_value(self, arguments: Sequence[np.ndarray], result: np.ndarray) -> Routine:
+        """A routine that adds the output to `result`."""
+        build = partial(self._compile, lambda output: ([], [output]))
+        return Routine("value", self.key, build, [*arguments, *self.data, result])
+
+    def bind_gradient(
+        self, arguments: Sequence[np.ndarray], gradients: Sequence[np.ndarray], total: np.ndarray
+    ) -> Routine:
+        """A routine that adds a scalar output to `total` and its gradient to `gradients`."""
+        build = partial(self._compile, lambda output: ([], [output, *self._gradient(output)]))
+        return Routine("gradient", self.key, build, [*arguments, *self.data, total, *gradients])
+
+    def bind_pullback(
+        self, arguments: Sequence[np.ndarray], adjoint: np.ndarray, gradients: Sequence[np.ndarray]
+    ) -> Routine:
+        """A routine that adds `adjoint` times the output's Jacobian to `gradients`."""
+
+        def pull_back(output: Variable) -> tuple[list, list]:
+            weights = pt.dvector()
+            return [weights], self._gradient((weights * output.ravel()).sum())
+
+        build = partial(self._compile, pull_back)
+        return Routine("pullback", self.key, build, [*arguments, *self.data, adjoint, *gradients])
+
+    def _gradient(self, cost: Variable) -> list[Variable]:
+        """With zero for NaN, which would wall off a region whose density is fine."""
+        slopes = pytensor.grad(cost, self.sampled, disconnected_inputs="ignore")
+        return [pt.switch(pt.isnan(slope), 0, slope) for slope in slopes]
+
+    def _compile(self, derive: Callable[[Variable], tuple[list, list]]) -> Callable:
+        extra_inputs, outputs = derive(ready_for_gradient(self.output))
+        variables = [*self.inputs, *extra_inputs]
+        inputs = [f"input{i}" for i in range(len(variables))]
+        results = [f"result{i}" for i in range(len(outputs))]
+        # The sampler holds every coordinate in float64, whatever the model's own precision.
+        arguments = [
+            f"{name}.astype(np.float32)" if variable.dtype == "float32" else name
+            for name, variable in zip(inputs, variables, strict=True)
+        ]
+        # An error cannot cross a C call. As NaN it rejects the proposal, where it would be lost.
+        lines = [f"def run({', '.join(inputs + results)}):", "try:"]
+        lines += [f"    outputs = function({', '.join(arguments)})"]
+        lines += [
+            "except Exception:",
+            *(f"    {name}[:] = np.nan" for name in results),
+            "    return",
+        ]
+        lines += [f"add({name}, np.asarray(outputs[{i}]))" for i, name in enumerate(results)]
+        names = {"function": jit_graph(variables, outputs, False), "add": _add, "np": np}
+        return numba.njit(define("\n    ".join(lines), "run", names), no_cpython_wrapper=True)
+
+
+@numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True)
+def _add(flat: np.ndarray, values: np.ndarray) -> None:
+    if values.size != len(flat):  # a shape that depends on a value: never write past the slice
+        flat[:] = np.nan
+        return
+    for position, value in enumerate(values.ravel()):
+        flat[position] += value
+
+
+def _fixed_parts(output: Variable, variables: Sequence[Variable]) -> list[Variable]:
+    """The largest parts of the graph that depend on none of `variables`."""
+    varying, fixed = set(variables), {}
+    for node in toposort([output], blockers=variables):
+        if not varying.isdisjoint(node.inputs):
+            varying.update(node.outputs)
+            fixed.update(dict.fromkeys(x for x in node.inputs if x not in varying))
+    return list(fixed)
+
+
+def _is_literal(value: np.ndarray) -> bool:
+    if value.dtype.kind == "f":
+        return value.size == 1 and abs(value.item()) in _LITERALS
+    return value.size <= _LONGEST_SHAPE
+
+
+def graph_key(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> str:
+    """A hash that two graphs share only if they compute the same function."""
+    digest = hashlib.sha256(str([variable.type for variable in inputs]).encode())
+    numbers = {variable: number for number, variable in enumerate(inputs)}
+
+    def describe(variable: Variable) -> bytes:
+        if not isinstance(variable, Constant):
+            return f"#{numbers[variable]}".encode()
+        data = variable.data
+        content = data.tobytes() if isinstance(data, np.ndarray) else cloudpickle.dumps(data)
+        return f"{variable.type} {np.shape(data)}".encode() + content
+
+    for node in toposort(outputs, blockers=inputs):
+        digest.update(_describe_op(node.op).encode() + b",".join(map(describe, node.inputs)))
+        for variable in node.outputs:
+            numbers[variable] = len(numbers)
+    digest.update(b",".join(map(describe, outputs)))
+    return digest.hexdigest()
+
+
+def _describe_op(op: Any) -> str:
+    if not isinstance(op, Op):
+        return repr(op)
+    kind = type(op)
+    if not kind.__module__.startswith(("pytensor.", "pymc.")) or kind is ops.FromFunctionOp:
+        return cloudpickle.dumps(op).hex()
+    parts = [_describe_op(getattr(op, name)) for name in getattr(op, "__props__", ())]
+    if isinstance(op, HasInnerGraph):
+        parts += [graph_key(op.inner_inputs, op.inner_outputs), repr(getattr(op, "info", ""))]
+    return f"{kind.__name__} {op} {parts}"

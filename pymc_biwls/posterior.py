@@ -1,0 +1,103 @@
+"""A model made ready to sample."""
+
+import logging
+import time
+from collections.abc import Collection, Mapping
+from functools import cache
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from pymc import Model
+from threadpoolctl import ThreadpoolController
+
+from pymc_biwls.check import Reference, check
+from pymc_biwls.density.density import Density
+from pymc_biwls.density.layout import lay_out
+from pymc_biwls.errors import InvalidDataError, NoFiniteStart, quoted, refusing
+from pymc_biwls.explanation import summary_line
+from pymc_biwls.geometry.curvature import Curvature
+from pymc_biwls.geometry.mode import Mode
+from pymc_biwls.geometry.search import find_modes, with_start
+from pymc_biwls.recognize.data_watch import DataWatch
+from pymc_biwls.recognize.reader import recognize
+
+log = logging.getLogger("pymc").getChild("biwls")
+
+Proposal = Literal["auto", "gamerman"]
+PointType = Mapping[str, np.ndarray]
+
+
+class Options(NamedTuple):
+    names: Collection[str] | None = None
+    proposal: Proposal = "auto"
+    target_accept: float | None = None
+    spare_start: PointType | None = None
+    """Stands in for the model's initial point if the density is not finite near that."""
+
+
+_thread_pools = cache(ThreadpoolController)  # which takes milliseconds to find them
+
+
+def one_blas_thread() -> Any:
+    """Chains already fill the cores, and BLAS's rounding would vary with its thread count."""
+    return _thread_pools().limit(limits=1, user_api="blas")
+
+
+class Posterior:
+    """Reads the model, compiles what is missing, finds the modes and checks the density.
+
+    It holds no compiled code, so it pickles: a worker never reads the model again, which it could
+    not do for a `CustomDist`.
+    """
+
+    def __init__(self, model: Model, options: Options) -> None:
+        self.options, proposal, accept = options, options.proposal, options.target_accept
+        if proposal not in ("auto", "gamerman"):
+            raise ValueError(f"proposal must be 'auto' or 'gamerman', not {proposal!r}.")
+        if accept is not None and not 0 < accept < 1:
+            raise ValueError(f"target_accept must lie between 0 and 1, not {accept}.")
+        try:
+            self._prepare(model, None)
+        except InvalidDataError:
+            if options.spare_start is None:
+                raise
+            self._prepare(model, options.spare_start)
+
+    def _prepare(self, model: Model, start: PointType | None) -> None:
+        names, with_effects = self.options.names, self.options.proposal == "auto"
+        recognition = recognize(model, names, with_effects, start)
+        self.graph, self.coordinates = recognition.graph, recognition.coordinates
+        self.summary, self.data = summary_line(recognition), DataWatch(self.graph)
+        self.initial_point = point = self.graph.initial_point
+
+        with refusing(f"prepare the log density of {quoted(self.coordinates.blocks)}"):
+            self.layout = lay_out(recognition.regression, with_effects)
+            density = Density(self.layout, self.coordinates.given_values(point))
+            with one_blas_thread():
+                began = time.perf_counter()
+                self.modes = self._search(Curvature(density), point)
+                self.search_seconds = time.perf_counter() - began
+                check(self.graph, self.coordinates, density, self.modes, self._starts(point))
+
+    def modes_from(self, curvature: Curvature, point: PointType) -> list[Mode]:
+        """`modes`, unless `point` has other given values, or `initvals` that lead further."""
+        moved = {name for name, x in self.initial_point.items() if np.any(point[name] != x)}
+        if any(value.name in moved for value in self.coordinates.given.values()):
+            return self._search(curvature, point)
+        if moved:
+            return with_start(curvature, self.modes, self.coordinates.from_point(point))
+        return self.modes
+
+    def _search(self, curvature: Curvature, point: PointType) -> list[Mode]:
+        try:
+            return find_modes(curvature, self._starts(point))
+        except NoFiniteStart:
+            raise Reference(self.graph).fault_at(point) or InvalidDataError(
+                f"The gradient of the log density in {quoted(self.coordinates.blocks)} is not "
+                "finite at the model's initial point or near it. Give them another initval."
+            ) from None
+
+    def _starts(self, point: PointType) -> list[np.ndarray]:
+        start = np.nan_to_num(self.coordinates.from_point(point), posinf=0, neginf=0)
+        jitter = np.random.default_rng(0).uniform(-1, 1, len(start))
+        return [start, np.zeros_like(start), start + jitter, np.ones_like(start)]

@@ -1,0 +1,146 @@
+"""A model as plain data: its predictors, priors and families.
+
+The sampler moves one flat vector of *coordinates*. From them comes a longer vector of *values*:
+
+    [coefficients, one for each coordinate | 1 | leaves | products]
+
+A coefficient is its coordinate, or for an *effect* its coordinate times a scale. A *leaf* is a
+small graph of the user's (`exp` of a log scale, a Cholesky factor) and a *product* is two earlier
+values multiplied. A sparse `mixing` matrix turns values into *multipliers*, and each predictor is
+a sum of columns of data, each times a multiplier.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from pytensor.graph.basic import Variable
+from scipy.sparse import csr_array
+
+from pymc_biwls.families.base import Family
+
+MAX_DENSE_COEFFICIENTS = 8000
+"""Each chain holds a few square matrices of this order, of 0.5 GB each at the limit."""
+
+
+class Block(NamedTuple):
+    """The coordinates of one variable."""
+
+    name: str
+    span: slice
+    shape: tuple[int, ...]
+
+
+class Piece(NamedTuple):
+    """A graph of the user's, with the sampled and the given variables that it takes, by name."""
+
+    output: Variable
+    sampled: dict[str, Variable]
+    given: dict[str, Variable]
+
+
+class Predictor(NamedTuple):
+    """Columns, as the user holds them, and the number of each one's multiplier."""
+
+    dense: list[np.ndarray]
+    sparse: csr_array
+    dense_multipliers: np.ndarray
+    sparse_multipliers: np.ndarray
+
+    def is_constant(self) -> bool:
+        return not self.sparse.nnz and all(column.min() == column.max() for column in self.dense)
+
+
+class Likelihood(NamedTuple):
+    name: str
+    family: Family
+    predictors: list[Predictor]
+    outcomes: Sequence[np.ndarray]
+
+    @property
+    def rows(self) -> int:
+        return self.predictors[0].sparse.shape[0]
+
+
+class Priors(NamedTuple):
+    mean: np.ndarray
+    precision: csr_array
+    """Of a Normal over the coordinates; zero where one has another prior, or none."""
+    other_terms: list[Piece]
+    """Every other term of the log density that depends on the coordinates."""
+    has_unknown_shape: bool
+    """Whether some other term may have any shape at all, as a Potential or a mixture may."""
+    is_improper: np.ndarray
+    """A mask, like the rest: the coordinates under a Flat or a HalfFlat prior."""
+    is_flat: np.ndarray
+    is_odd: np.ndarray
+    """A prior that is not known to be log-concave in the coordinate."""
+    is_periodic: np.ndarray
+
+
+class Effects(NamedTuple):
+    """The coordinates that the metric treats sparsely, in the order it conditions on them.
+
+    The coefficient of effect i is `values[scale[i]] * coordinates[coordinate[i]]`, plus
+    `values[link_scale[k]] * coordinates[link_source[k]]` for each k from `link_start[i]` up to
+    `link_start[i + 1]`. Links point to earlier effects: they are a Cholesky factor's off-diagonal.
+    """
+
+    coordinate: np.ndarray
+    scale: np.ndarray
+    link_start: np.ndarray
+    link_scale: np.ndarray
+    link_source: np.ndarray
+
+
+@dataclass(frozen=True)
+class Structure:
+    """The coordinates, their priors, and how the values follow from them."""
+
+    blocks: dict[str, Block]
+    priors: Priors
+    leaves: list[tuple[Piece, slice]]
+    products: np.ndarray
+    """Rows of (result, left, right) positions among the values."""
+    effects: Effects
+    head: np.ndarray
+    """The coordinates that the metric treats densely: all but the effects."""
+    drivers: np.ndarray
+    """The head coordinates on which leaves and products depend."""
+    is_linear: bool
+    """Whether every family is built in, with predictors that are linear but for scales."""
+
+    @property
+    def size(self) -> int:
+        """The number of coordinates, which is also the position of the 1 among the values."""
+        return len(self.priors.mean)
+
+    @property
+    def has_scales(self) -> bool:
+        """Whether some effects have a scale that varies."""
+        return bool((self.effects.scale != self.size).any())
+
+    def label(self, coordinate: int) -> str:
+        """A coordinate's name in the user's terms, such as `beta[2]`."""
+        block = next(block for block in self.blocks.values() if coordinate < block.span.stop)
+        index = np.unravel_index(coordinate - block.span.start, block.shape)
+        return block.name + (f"[{', '.join(map(str, index))}]" if index else "")
+
+
+class Regression(NamedTuple):
+    structure: Structure
+    likelihoods: list[Likelihood]
+    mixing: csr_array
+
+
+def variable_sizes(blocks: dict[str, Block]) -> np.ndarray:
+    """For each coordinate, the size of its variable."""
+    sizes = [block.span.stop - block.span.start for block in blocks.values()]
+    return np.repeat(sizes, sizes)
+
+
+def coordinates_in(blocks: dict[str, Block], pieces: Sequence[Piece]) -> np.ndarray:
+    """Those on which any of `pieces` depends."""
+    spans = [blocks[name].span for name in {name for piece in pieces for name in piece.sampled}]
+    return np.sort(np.concatenate([np.arange(0), *(np.arange(x.start, x.stop) for x in spans)]))

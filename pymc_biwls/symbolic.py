@@ -1,0 +1,69 @@
+"""The default transition as one plain PyTensor graph, which the compiled chain must agree with.
+
+The density is PyMC's own, and every gradient is PyTensor's.
+"""
+
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+import scipy.sparse as sp
+from pytensor.graph.basic import Variable
+from pytensor.graph.replace import graph_replace
+
+from pymc_biwls.geometry.metric import Metric
+from pymc_biwls.mcmc import kernel
+from pymc_biwls.posterior import Posterior
+
+
+def transition(posterior: Posterior, metric: Metric, u: Variable, *plan: Any) -> list:
+    """The next u, and the log Hastings ratio. `plan` is as for `kernel.transition`."""
+
+    def log_density(u: Variable) -> Variable:
+        coordinates, log_jacobian = transport(posterior, metric, u)
+        return _at(posterior, coordinates, posterior.coordinates.log_density()) + log_jacobian
+
+    return kernel.transition(log_density, u, *plan)
+
+
+def transport(posterior: Posterior, metric: Metric, u: Variable) -> tuple[Variable, Variable]:
+    """The coordinates of u, and the log Jacobian. The effects are one triangular system."""
+    structure = posterior.layout.structure
+    head, effects, count = structure.head, structure.effects, len(structure.effects.coordinate)
+    x = pt.zeros(structure.size)[head].set(metric.offset + metric.root.matrix @ u[: len(head)])
+    if (held := metric.conditionals) is None:
+        return x, pt.constant(metric.root.log_determinant)
+
+    values = _values(posterior, x)
+    sigma, owners = values[effects.scale], np.repeat(range(count), np.diff(effects.link_start))
+    links = pt.zeros((count, structure.size))[owners, effects.link_source]
+    links = links.set(values[effects.link_scale])[:, effects.coordinate]
+    coupling = sp.csr_array(held.coupling[::-1], shape=(count, count)).toarray()
+    deviation = (x[head] - held.head_centre)[: held.head_coupling.shape[1]]
+
+    # The pull on each effect is `pull` less `coupled @ z`.
+    pull = held.pull + held.weight * held.centre + coupling @ held.centre
+    pull -= held.head_coupling @ deviation
+    coupled = held.weight[:, None] * links + coupling @ (pt.diag(sigma) + links)
+    precision = held.prior_precision + sigma**2 * held.weight
+    right = sigma * pull + held.prior_precision * held.prior_mean + precision**0.5 * u[len(head) :]
+    z = pt.linalg.solve_triangular(pt.diag(precision) + sigma[:, None] * coupled, right, lower=True)
+    return x[effects.coordinate].set(z), metric.root.log_determinant - pt.log(precision).sum() / 2
+
+
+def _values(posterior: Posterior, x: Variable) -> Variable:
+    structure = posterior.layout.structure
+    values = pt.ones(posterior.layout.mixing.shape[1])[: structure.size].set(x)
+    for leaf, span in structure.leaves:
+        values = values[span].set(_at(posterior, x, leaf.output).ravel())
+    for result, left, right in structure.products:
+        values = values[result].set(values[left] * values[right])
+    return values
+
+
+def _at(posterior: Posterior, x: Variable, output: Variable) -> Variable:
+    """A graph over the sampled variables, as one over the flat coordinates `x`."""
+    variables = posterior.coordinates.variables
+    blocks = posterior.coordinates.blocks.values()
+    parts = {variables[name]: x[span].reshape(shape) for name, span, shape in blocks}
+    return graph_replace(output, parts, strict=False)

@@ -1,0 +1,43 @@
+"""The compiled chain makes the moves of the plain PyTensor graph, from the same noise."""
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+
+from pymc_biwls import BIWLSMetropolis, symbolic
+from pymc_biwls.chain import Chain
+from pymc_biwls.evaluation import Evaluator
+from pymc_biwls.mcmc.transition import Plan, run_transitions
+from tests.test_priors import EFFECTS, X, Y
+
+TERMS = {"plain": lambda: X @ pm.Cauchy("b", 0, 2.5, shape=3)}
+TERMS |= {name: EFFECTS[name][1] for name in ("nested", "correlated", "student t", "horseshoe")}
+
+
+@pytest.mark.parametrize("name", TERMS)
+def test_same_moves_from_the_same_noise(name):
+    with pm.Model():
+        pm.Bernoulli("y", logit_p=pm.Normal("a") + TERMS[name](), observed=Y)
+        posterior = BIWLSMetropolis().posterior
+    rng, size, substeps = np.random.default_rng(0), posterior.layout.structure.size, 2
+    chain = Chain(posterior, posterior.initial_point, rng)
+    chain.disperse()
+    walk, metric = chain.walk, chain.walk.whitened.metric
+    u, noise, angle, log_uniform = inputs = [*pt.dvectors(2), *pt.dscalars(2)]
+    moved, log_ratio = symbolic.transition(
+        posterior, metric, u, noise, angle, substeps, log_uniform
+    )
+    graph = Evaluator(inputs, [moved, log_ratio, symbolic.transport(posterior, metric, moved)[0]])
+
+    here, accepted = walk.state.u.copy(), []
+    for turn in np.linspace(0.2, 1.4, 16):
+        numbers = rng.standard_normal(size), turn, np.log(rng.random())
+        here, ratio, coordinates = graph(here, *numbers)
+        plan = Plan(*(np.array([x]) for x in (*numbers[:2], substeps, numbers[2])))
+        batch = run_transitions(walk.whitened, walk.state, plan)
+        np.testing.assert_allclose(batch.coordinates[0], coordinates, rtol=1e-7, atol=1e-9)
+        if np.isfinite(ratio):
+            assert batch.statistic("accept")[0] == pytest.approx(np.exp(min(ratio, 0)), abs=1e-8)
+        accepted.append(batch.statistic("accepted")[0])
+    assert 0 < np.mean(accepted) < 1
