@@ -8,15 +8,15 @@ import pytensor.tensor as pt
 
 # Each takes a positive mean, or something like it, and a positive shape.
 INNER = {
-    "Poisson": lambda mu, a: pm.Poisson.dist(mu),
+    "Poisson": lambda mu, a: pm.Poisson.dist(mu * a**0.25),
     "NegativeBinomial": lambda mu, a: pm.NegativeBinomial.dist(mu=mu, alpha=a),
-    "Binomial": lambda mu, a: pm.Binomial.dist(8, mu / (mu + 5)),
-    "Geometric": lambda mu, a: pm.Geometric.dist(1 / (1 + mu)),
+    "Binomial": lambda mu, a: pm.Binomial.dist(8, mu / (mu + 3 + a)),
+    "Geometric": lambda mu, a: pm.Geometric.dist(1 / (1 + mu * a**0.25)),
     "Normal": lambda mu, a: pm.Normal.dist(2 * pt.log(mu), a),
     "StudentT": lambda mu, a: pm.StudentT.dist(nu=2 * a, mu=2 * pt.log(mu), sigma=a),
     "Logistic": lambda mu, a: pm.Logistic.dist(2 * pt.log(mu), a / 2),
     "LogNormal": lambda mu, a: pm.LogNormal.dist(pt.log(mu), 1 / a),
-    "Exponential": lambda mu, a: pm.Exponential.dist(1 / mu),
+    "Exponential": lambda mu, a: pm.Exponential.dist(a**0.25 / mu),
     "Gamma": lambda mu, a: pm.Gamma.dist(a, a / mu),
     "Weibull": lambda mu, a: pm.Weibull.dist(a, mu),
     "Beta": lambda mu, a: pm.Beta.dist(mu=mu / (mu + 3), nu=3 * a),

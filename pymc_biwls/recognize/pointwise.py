@@ -188,16 +188,18 @@ class Pointwise:
 def _closed_form(kind: type, operands: list[Variable]) -> Variable | None:
     """What PyTensor's rewrites miss in a scalar graph.
 
-    That is the log of a softmax, which would underflow, and a count's CDF at zero, which hurdles
-    need and which takes a slow function.
+    That is the log of a softmax, which would underflow, and a count's CDF at a small
+    number, which is a short sum where PyMC calls a slow function.
     """
     if kind is ops.Log and operation(operands[0]) is ops.TrueDiv:
         odds, divisor = operands[0].owner.inputs
         if operation(odds) is ops.Exp:
             return odds.owner.inputs[0] - pt.log(divisor)
-    is_one = [isinstance(x, Constant) and x.data == 1 for x in operands]
-    if kind is ops.GammaIncC and is_one[0]:
-        return pt.exp(-operands[1])
-    if kind is ops.BetaInc and is_one[1]:
-        return pt.exp(operands[0] * pt.log(operands[2]))
-    return None
+    count = {ops.GammaIncC: 0, ops.BetaInc: 1}.get(kind)
+    if count is None or getattr(operands[count], "data", 0) not in range(1, _LONGEST_UNROLLED):
+        return None
+    a, x, series = operands[0], operands[-1], 1.0
+    for k in range(int(operands[count].data) - 1, 0, -1):
+        series = 1 + series * (x if kind is ops.GammaIncC else (a + (k - 1)) * (1 - x)) / k
+    log_first = -x if kind is ops.GammaIncC else a * pt.log(x)
+    return pt.exp(pt.minimum(log_first + pt.log(pt.as_tensor(series).astype("float64")), 0))
