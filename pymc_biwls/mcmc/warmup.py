@@ -16,7 +16,7 @@ from pymc_biwls.regression import coordinates_in
 
 # Length. An easy posterior needs a rough fit only, and a hard one repays a long warm-up.
 _FIRST_WINDOW = 24  # draws; each window is twice the last
-_LONGEST_WINDOW, _LONGEST_CLOSING = 384, 96
+_LONGEST_WINDOW, _LONGEST_CLOSING, _CLOSING_FOR_SCALES = 384, 96, 144
 _BATCHES, _LEAST_BATCH = 4, 8  # to a window, after each of which the fineness is set
 _DRAWS_PER_SUBSTEP, _DRAWS_FOR_SCALES, _USUAL_MOST = 25, 100, 360
 _POINTS_FOR_WEIGHTS = 16
@@ -25,7 +25,8 @@ _POINTS_FOR_WEIGHTS = 16
 # Against a steep side they fall slowly, and finer paths would cost more than they gain.
 _FINENESSES, _REJECTIONS = np.log([2.8, 8, 32]), (0.045, 0.1, 0.15)
 _CHEAP, _CHEAP_REJECTION = 30_000, 0.025  # a sub-step of that work costs less than a record does
-_MOST_CHANGE = 2.5  # from batch to batch, as so few draws justify no more
+_CHANGES = 0.4, 2.5  # from batch to batch, as so few draws justify no more
+_STEEP, _CHANGES_IF_STEEP = 8, (0.7, 1.3)  # a run of rejections is then a passing visit to a side
 _MOST_FINENESS, _MOST_TURNS = 20 * MAX_SUBSTEPS, 8
 
 # A hard constraint shows as failures that fine sub-steps do not cure, and shorter paths do.
@@ -37,6 +38,7 @@ _TURNS_AT_A_WALL = 1e-3, 2
 _SKEWED = 2.6  # the fineness from which a posterior has slow tails that a short window misses
 _CORRELATION, _CHEAP_CORRELATION = 0.25, 0.15  # from draw to draw, that repeats bring it down to
 _MOST_REPEATS = 4
+_ROAMING = 1.2  # turns, which a scale needs if it roams beyond its metric, and noise never asks
 _COSTLY = 3e6  # work in a transition from which more draws serve as well as more repeats
 _UNFIT = 0.9  # a correlation that leaves one effective draw in twenty
 
@@ -97,7 +99,8 @@ class WarmUp(NamedTuple):
         rates = _CHEAP_REJECTION if self._is_cheap else _REJECTIONS[0], *_REJECTIONS[1:]
         accept = self.target_accept or 1 - np.interp(np.log(fineness), _FINENESSES, rates)
         change = np.sqrt(rejections / exposure / (1 - accept)) / fineness
-        fineness *= np.clip(change, 1 / _MOST_CHANGE, _MOST_CHANGE)
+        is_steep = fineness > _STEEP and state.window > 2 * _FIRST_WINDOW
+        fineness *= np.clip(change, *(_CHANGES_IF_STEEP if is_steep else _CHANGES))
         return state._replace(
             scheme=Scheme(float(np.clip(fineness, 1, _MOST_FINENESS)), float(turns)),
             is_walled=is_walled,
@@ -129,6 +132,7 @@ class WarmUp(NamedTuple):
         if is_short and state.window < _LONGEST_WINDOW:
             return state._replace(window=2 * state.window)
         closing = 0 if state.window == _FIRST_WINDOW else min(state.window, _LONGEST_CLOSING)
+        closing = _CLOSING_FOR_SCALES if self.curvature.structure.has_scales else closing
         return state._replace(window=closing, is_closing=True)
 
     def _with_repeats(self, state: Adaptation, draws: Batch) -> Adaptation:
@@ -143,7 +147,7 @@ class WarmUp(NamedTuple):
             doubt[is_slow := np.isin(structure.head, [*slow, *structure.drivers])] = 0
             if self._is_cheap or (is_slow.any() and not structure.has_scales):
                 wanted, least = _CHEAP_CORRELATION, 2
-            elif structure.has_scales and scheme.turns > 1:  # a scale roams beyond its metric
+            elif structure.has_scales and scheme.turns > _ROAMING:
                 least = _MOST_REPEATS - 1
         worst = (correlation - doubt).max(initial=wanted)
         if structure.has_scales or scheme.substeps * self.curvature.density.work < _COSTLY:
