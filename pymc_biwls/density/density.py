@@ -12,7 +12,6 @@ from pymc_biwls.density.design import BLOCK, weight_pairs
 from pymc_biwls.density.layout import Layout
 from pymc_biwls.density.leaves import Leaves
 from pymc_biwls.density.row_pass import bind_pass
-from pymc_biwls.density.stages import for_routines
 from pymc_biwls.matrices import Matrix, block_diagonal
 from pymc_biwls.native.routine import VALUE, WEIGHTS, Halt, InParallel, bind, in_order
 
@@ -52,7 +51,7 @@ class Density:
         multipliers, self._scores = np.zeros((2, layout.mixing.shape[0]))
         pieces = zip(layout.term_code, map(self.leaves.views, priors.other_terms), strict=True)
         other_terms = [code.bind_gradient(*views, tape.log_f) for code, views in pieces]
-        there, back = for_routines(layout.mixing), for_routines(layout.mixing.T.tocsr())
+        there, back, precision = layout.products
         self.terms = in_order(
             [
                 bind(stages.scale_effects, effects, tape),
@@ -60,7 +59,7 @@ class Density:
                 *self._bind_passes(multipliers),
                 bind(stages.sparse_product, back, self._scores, tape.adjoint),
                 bind(stages.scale_effects_back, effects, tape),
-                bind(stages.normal_prior, priors.mean, for_routines(priors.precision), tape),
+                bind(stages.normal_prior, priors.mean, precision, tape),
                 *other_terms,
             ]
         )

@@ -9,6 +9,7 @@ import scipy.sparse as sp
 from pymc_biwls.density.design import Design
 from pymc_biwls.density.least_squares import compressed
 from pymc_biwls.density.sparsity import stored_for_speed
+from pymc_biwls.density.stages import Sparse, for_routines
 from pymc_biwls.errors import too_wide
 from pymc_biwls.families.base import Family
 from pymc_biwls.matrices import is_small
@@ -33,6 +34,8 @@ class Layout(NamedTuple):
     parts: list[Part]
     mixing: sp.csr_array
     """From the values to the multipliers of all designs' columns, in their order."""
+    products: tuple[Sparse, Sparse, Sparse]
+    """For routines: `mixing`, its transpose, and the Normal prior's precision."""
     leaf_code: list[UserCode]
     term_code: list[UserCode]
 
@@ -67,7 +70,9 @@ def lay_out(regression: Regression, with_effects: bool = True) -> Layout:
         raise too_wide(parts[0].name, len(structure.head), MAX_DENSE_COEFFICIENTS)
     leaves, terms = [leaf for leaf, _ in structure.leaves], structure.priors.other_terms
     code = ([UserCode(*piece) for piece in pieces] for pieces in (leaves, terms))
-    return Layout(structure, parts, mixing[np.concatenate(order)], *code)
+    mixing = mixing[np.concatenate(order)]
+    there, back, prior = map(for_routines, (mixing, mixing.T.tocsr(), structure.priors.precision))
+    return Layout(structure, parts, mixing, (there, back, prior), *code)
 
 
 def _with_sparse_effects(structure: Structure, in_dense_columns: np.ndarray) -> Structure:

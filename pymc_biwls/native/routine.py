@@ -11,9 +11,10 @@ Each call says to which *order* it wants the log density. A routine that cares b
 import ctypes
 import hashlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor, wait
 from functools import cache
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -111,13 +112,18 @@ class Routine:
     def __init__(
         self, name: str, key: str, build: Callable[[], Callable], arguments: Sequence[Any]
     ) -> None:
-        self._arguments, table = arguments, [0]
+        self._arguments, arrays = arguments, _arrays_in(arguments)
         self.parts: tuple = ()
-        source = ", ".join([_unpacking(argument, table) for argument in arguments])
+        kind = name, key, *[(array.ndim, array.dtype) for array in arrays]
         with _loading:
-            if (name, key, source) not in _loaded:
-                _loaded[name, key, source] = _load(name, key, build, source)
-        self._address = table[0] = _loaded[name, key, source].address
+            if kind not in _loaded:
+                _loaded[kind] = _load(name, key, build, _unpacking(arguments, count(1)))
+        table = [address := _loaded[kind].address]
+        for array in arrays:
+            if not array.flags.c_contiguous:
+                raise TypeError("A routine was given an array that is not contiguous.")
+            table += (array.ctypes.data, *array.shape)
+        self._address = address
         self._table = np.array(table, dtype=np.int64)
         self.handle: int = self._table.ctypes.data
 
@@ -126,26 +132,26 @@ class Routine:
         (_PROTOTYPE if work > _BRIEF else _PROTOTYPE_WITH_GIL)(self._address)(self.handle, order)
 
 
-def _unpacking(argument: Any, table: list[int]) -> str:
-    """Append `argument` to `table`, and return the source that takes it out again."""
-    if argument is ORDER:
-        return ORDER
-    if isinstance(argument, tuple):
-        kind: Any = type(argument)
-        _tuples[kind.__name__] = kind
-        fields = [f"{x}={_unpacking(getattr(argument, x), table)}" for x in kind._fields]
-        return f"{kind.__name__}({', '.join(fields)})"
-    if not argument.flags.c_contiguous:
-        raise TypeError("A routine was given an array that is not contiguous.")
-    slot = len(table)
-    table += (argument.ctypes.data, *argument.shape)
-    return _array_source(slot, argument.ndim, argument.dtype)
+def _arrays_in(arguments: Sequence[Any]) -> list[np.ndarray]:
+    nested = (_arrays_in(x) if isinstance(x, tuple) else [x] for x in arguments if x is not ORDER)
+    return [array for arrays in nested for array in arrays]
 
 
-@cache
-def _array_source(slot: int, ndim: int, dtype: np.dtype) -> str:
-    shape = "".join(f"table[{slot + 1 + axis}], " for axis in range(ndim))
-    return f"carray(pointer(table[{slot}]), ({shape}), np.{dtype.name.replace('bool', 'bool_')})"
+def _unpacking(arguments: Sequence[Any], slots: Iterator[int]) -> str:
+    """The source that takes `arguments` out of the table."""
+
+    def source(argument: Any) -> str:
+        if argument is ORDER:
+            return ORDER
+        if isinstance(argument, tuple):
+            kind: Any = _tuples.setdefault(type(argument).__name__, type(argument))
+            fields = (f"{x}={source(getattr(argument, x))}" for x in kind._fields)
+            return f"{kind.__name__}({', '.join(fields)})"
+        address, *shape = (f"table[{next(slots)}], " for _ in range(1 + argument.ndim))
+        dtype = argument.dtype.name.replace("bool", "bool_")
+        return f"carray(pointer({address}), ({''.join(shape)}), np.{dtype})"
+
+    return ", ".join(map(source, arguments))
 
 
 def bind(function: Callable, *arguments: Any) -> Routine:

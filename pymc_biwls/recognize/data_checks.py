@@ -14,6 +14,7 @@ from pymc_biwls.evaluation import constant, evaluate, operation, stabilised
 from pymc_biwls.recognize.inspection import data_in
 from pymc_biwls.recognize.model_graph import ModelGraph
 
+_ARITHMETIC = (ops.Add, ops.Sub, ops.Mul, ops.Neg, ops.Sqr, ops.Pow)
 _NARROW = ("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32")
 
 
@@ -87,14 +88,7 @@ def _check_casts(name: str, graph: ModelGraph) -> None:
 def _check_narrow_arithmetic(name: str, graph: ModelGraph) -> None:
     """On `pm.Data`, True + True or an overflow gives one result in NumPy and another in Numba."""
     for variable in ancestors([graph.terms[name]]):
-        is_arithmetic = operation(variable) in (
-            ops.Add,
-            ops.Sub,
-            ops.Mul,
-            ops.Neg,
-            ops.Sqr,
-            ops.Pow,
-        )
+        is_arithmetic = operation(variable) in _ARITHMETIC
         if not is_arithmetic or variable.dtype not in _NARROW or graph.inspector.roots(variable):
             continue
         if sources := [x.name for x in data_in([variable]) if isinstance(x, SharedVariable)]:

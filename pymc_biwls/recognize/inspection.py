@@ -1,6 +1,7 @@
 """Tidying and inspecting the graphs of a model."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
@@ -13,17 +14,7 @@ from pytensor.tensor.exceptions import ShapeError
 from pymc_biwls.compat import ops
 from pymc_biwls.evaluation import copied, evaluate, operation, pending_nodes
 
-_KEEP_THE_SIGN = {
-    ops.Sqrt,
-    ops.Pow,
-    ops.Sign,
-    ops.Reciprocal,
-    ops.Cast,
-    ops.DimShuffle,
-    ops.Alloc,
-    ops.Reshape,
-}
-_KEEP_THE_SIGN |= {ops.Subtensor, ops.AdvancedSubtensor}
+_KEEP_THE_SIGN = {ops.Sqrt, ops.Pow, ops.Sign, ops.Reciprocal, ops.Cast, *ops.GATHERS}
 _SHAPED_BY_FLOATS = {ops.ARange, ops.Nonzero, ops.Unique}
 
 
@@ -39,7 +30,7 @@ class Inspector:
         self._roots: dict[Variable, frozenset] = {}
         self._shape_setters: dict[Variable, frozenset] = {}
         self._copies: dict[tuple, Sequence[Variable]] = {}
-        self._constants: dict[tuple, list[Constant]] = {}
+        self._constants: dict[tuple, list] = {}
 
     def __reduce__(self) -> tuple:
         return type(self), (self.point,)
@@ -165,13 +156,17 @@ class Inspector:
         data = variable.data if isinstance(variable, Constant) else None
         if not isinstance(data, np.ndarray | np.generic):
             return variable
-        sample = data.flat[:: data.size // 16 + 1].tobytes()
-        known = self._constants.setdefault((variable.type, sample), [])
-        for other in known:
-            if other.data is data or np.array_equal(other.data, data):
-                return other
-        known.append(variable)
-        return variable
+        return first_equal(self._constants, data, variable, variable.type)
+
+
+def first_equal(known: dict[tuple, list], array: Any, holder: Any, kind: Any = None) -> Any:
+    """The holder of the first array of this kind that `known` was shown and that equals `array`."""
+    alike = known.setdefault((kind, array.flat[:: array.size // 16 + 1].tobytes()), [])
+    for other, its_holder in alike:
+        if other is array or np.array_equal(other, array):
+            return its_holder
+    alike.append((array, holder))
+    return holder
 
 
 def is_positive(variable: Variable) -> bool:

@@ -49,6 +49,13 @@ def rearranged(node: Apply, array: np.ndarray) -> np.ndarray:
     return np.asarray(perform(node, arguments)).astype(array.dtype, copy=False)
 
 
+def joined_positions(node: Apply, shapes: list[tuple[int, ...]]) -> np.ndarray:
+    """For each element of a joining node's output, its position among all the inputs' elements."""
+    sizes = [int(np.prod(shape)) for shape in shapes]
+    parts = list(map(np.reshape, np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1]), shapes))
+    return np.concatenate(parts, node.op.axis) if shapes[0] else np.array(parts)
+
+
 class LinearReader:
     """Reads graphs as forms, for a likelihood of `rows` rows."""
 
@@ -202,10 +209,7 @@ class LinearReader:
 
     def _join(self, node: Apply) -> Form:
         forms = [self.form(x) for x in node.inputs]
-        starts = np.cumsum([0, *(form.size for form in forms)])
-        parts = [form.positions() + start for form, start in zip(forms, starts, strict=False)]
-        index = np.concatenate(parts, node.op.axis) if parts[0].ndim else np.array(parts)
-        return concatenated(forms).take(index)
+        return concatenated(forms).take(joined_positions(node, [form.shape for form in forms]))
 
     def _update(self, node: Apply) -> Form:
         old, new = self.form(node.inputs[0]), self.form(node.inputs[1])

@@ -14,7 +14,14 @@ from pytensor.tensor.elemwise import CAReduce, Elemwise
 from pymc_biwls.compat import ops
 from pymc_biwls.evaluation import constant, operation
 from pymc_biwls.recognize.forms import Form
-from pymc_biwls.recognize.linear import LinearReader, NotLinear, is_gather, rearranged
+from pymc_biwls.recognize.inspection import first_equal
+from pymc_biwls.recognize.linear import (
+    LinearReader,
+    NotLinear,
+    is_gather,
+    joined_positions,
+    rearranged,
+)
 
 _LONGEST_UNROLLED = 24  # classes or components: a longer sum is over rows, or compiles for minutes
 
@@ -38,7 +45,7 @@ class Pointwise:
     def __init__(self, reader: LinearReader, is_input: Callable[[Variable], bool]) -> None:
         self._reader, self._inspector, self._is_input = reader, reader.inspector, is_input
         self._scalars: dict[tuple[Variable, int], Variable] = {}
-        self._indices: dict[bytes, list[np.ndarray]] = {}
+        self._indices: dict[tuple, list] = {}
         self.sources: dict[Variable, tuple[Variable, np.ndarray]] = {}
         self.data: dict[Variable, np.ndarray] = {}
 
@@ -48,18 +55,10 @@ class Pointwise:
 
     def scalar(self, variable: Variable, index: np.ndarray) -> Variable:
         """The graph of the elements of `variable` at `index`."""
-        index = self._unique(index)
+        index = first_equal(self._indices, index, index)
         if (variable, id(index)) not in self._scalars:
             self._scalars[variable, id(index)] = self._translate(variable, index)
         return self._scalars[variable, id(index)]
-
-    def _unique(self, index: np.ndarray) -> np.ndarray:
-        known = self._indices.setdefault(index[:: len(index) // 16 + 1].tobytes(), [])
-        for other in known:
-            if other is index or np.array_equal(other, index):
-                return other
-        known.append(index)
-        return index
 
     def _translate(self, variable: Variable, index: np.ndarray) -> Variable:
         node, kind = variable.owner, operation(variable)
@@ -120,9 +119,7 @@ class Pointwise:
 
     def _joined(self, node: Apply, index: np.ndarray) -> Variable:
         starts = np.cumsum([0, *map(self._inspector.size, node.inputs)])
-        parts = [self._positions(x) + start for x, start in zip(node.inputs, starts, strict=False)]
-        source = np.concatenate(parts, node.op.axis) if parts[0].ndim else np.array(parts)
-        source = source.ravel()[index]
+        source = joined_positions(node, list(map(self._inspector.shape, node.inputs))).flat[index]
         operand = np.searchsorted(starts, source, side="right") - 1
         if np.all(operand == operand[0]):
             return self.scalar(node.inputs[operand[0]], source - starts[operand[0]])

@@ -65,8 +65,11 @@ def check_crossed_products(structure: Structure) -> None:
         for name, block in structure.blocks.items()
         if np.count_nonzero(uses[block.span] > 2) >= _FEWEST_CROSSED
     ]
-    if len(structure.products) > 4 * structure.size + 1000:
-        crossed = crossed or [name for name, x in structure.blocks.items() if uses[x.span].any()]
+    if not crossed and len(structure.products) > 4 * structure.size + 1000:
+        names = quoted(name for name, x in structure.blocks.items() if uses[x.span].any())
+        raise UnsupportedModelError(
+            f"The predictors multiply {names} by too many other sampled values. {USE_NUTS}"
+        )
     if crossed:
         raise UnsupportedModelError(
             f"The elements of {quoted(crossed)} are each multiplied by several sampled slopes, as "
