@@ -28,10 +28,8 @@ class Leaves:
             name: np.array(value, dtype=float if np.asarray(value).dtype.kind == "f" else None)
             for name, value in given.items()
         }
-        forward, backward = (
-            [bind(stages.begin, tape)],
-            [bind(stages.multiply_back, structure.products, tape)],
-        )
+        forward = [bind(stages.begin, tape)]
+        backward = [bind(stages.multiply_back, structure.products, tape)]
         for code, (leaf, span) in zip(layout.leaf_code, structure.leaves, strict=True):
             arguments, gradients = self.views(leaf)
             forward.append(code.bind_value(arguments, tape.values[span]))

@@ -27,10 +27,8 @@ class Curvature:
         self._head_prior, self._effect_prior = (compact(prior[x][:, x]) for x in (head, effects))
         has_term = np.zeros(self.structure.size, dtype=bool)
         has_term[coordinates_in(self.structure.blocks, self.structure.priors.other_terms)] = True
-        self._head_with_terms, self._effects_with_terms = (
-            has_term[head].nonzero()[0],
-            has_term[effects],
-        )
+        self._head_with_terms = has_term[head].nonzero()[0]
+        self._effects_with_terms = has_term[effects]
 
     def value_jacobian(self, coordinates: np.ndarray) -> np.ndarray:
         """(values, drivers): the slopes of leaves and products, by central differences."""

@@ -46,10 +46,8 @@ def _eliminate(
     """The effects' conditionals, the head precision they take, and their weight on the scales."""
     structure, mixing = curvature.structure, curvature.effect_mixing
     effects, weighted = structure.effects, mixing.T @ model.gram
-    data, (prior, prior_mean) = (
-        compact(weighted @ mixing),
-        curvature.effect_prior(model.coordinates),
-    )
+    data = compact(weighted @ mixing)
+    prior, prior_mean = curvature.effect_prior(model.coordinates)
     least = _WEAKEST * np.sqrt(prior.diagonal() / np.maximum(data.diagonal(), 1e-8))
     scale = model.values[effects.scale]
     scale = np.where(np.abs(scale) > least, scale, least)
