@@ -119,6 +119,8 @@ class WarmUp(NamedTuple):
             metric = old.matched(head)._replace(conditionals=metric.conditionals)
         else:
             metric = metric.corrected(head, gradients)
+        if state.done == _FIRST_WINDOW:  # its spread is partly the drift from the start
+            return state._replace(metric=metric)
         # A quarter turn decorrelates a coordinate only if the metric has its sd.
         excess = (head.std(axis=0) / metric.sds).max(initial=1) - _largest_noise(head)
         turns = min(max(excess, 1), state.scheme.turns if state.is_walled else _MOST_TURNS)
