@@ -26,7 +26,7 @@ _POINTS_FOR_WEIGHTS = 16
 _FINENESSES, _REJECTIONS = np.log([2.8, 8, 32]), (0.045, 0.1, 0.15)
 _CHEAP, _CHEAP_REJECTION = 30_000, 0.025  # a sub-step of that work costs less than a record does
 _CHANGES = 0.4, 2.5  # from batch to batch, as so few draws justify no more
-_STEEP, _CHANGES_IF_STEEP = 8, (0.7, 1.3)  # a run of rejections is then a passing visit to a side
+_STEEP, _CHANGES_IF_STEEP = 8, (0.8, 1.3)  # a run of rejections is then a passing visit to a side
 _MOST_FINENESS, _MOST_TURNS = 20 * MAX_SUBSTEPS, 8
 
 # A hard constraint shows as failures that fine sub-steps do not cure, and shorter paths do.
@@ -130,7 +130,8 @@ class WarmUp(NamedTuple):
     def _with_next_window(self, state: Adaptation) -> Adaptation:
         needed = _DRAWS_PER_SUBSTEP * (state.scheme.substeps - 0.5)
         needed = min(needed + _DRAWS_FOR_SCALES * self.curvature.structure.has_scales, _USUAL_MOST)
-        is_short = state.done < max(needed, self.at_least / 2) or state.is_walled
+        is_hard = state.is_walled or state.scheme.fineness > _STEEP
+        is_short = is_hard or state.done < max(needed, self.at_least / 2)
         if is_short and state.window < _LONGEST_WINDOW:
             return state._replace(window=2 * state.window)
         closing = 0 if state.window == _FIRST_WINDOW else min(state.window, _LONGEST_CLOSING)
