@@ -13,7 +13,8 @@ from pymc_biwls.evaluation import copied, flattened, operation, stabilised
 from pymc_biwls.families.base import Family, Row
 from pymc_biwls.native.user_code import graph_key
 
-_RELATIVE_STEP = 1e-5  # about the cube root of rounding error, as a central difference wants
+_FINE_STEP = 1e-6  # relative, for a score, which must be smooth enough to be differenced in turn
+_RELATIVE_STEP = 1e-5  # for a weight
 
 
 def generic_family(
@@ -35,7 +36,7 @@ def _stabilised(outputs: list[Variable], *stages: str) -> list[Variable]:
 
 
 def _partial_derivative(node: Apply, position: int) -> Variable:
-    """PyTensor's, or a central difference where that is a slow series or is missing.
+    """PyTensor's, or a difference where that is a slow series or is missing.
 
     Scores only shape the proposal, so the draws stay exact.
     """
@@ -47,8 +48,8 @@ def _partial_derivative(node: Apply, position: int) -> Variable:
     except (NotImplementedError, AttributeError):
         pass
     before, x, after = node.inputs[:position], node.inputs[position], node.inputs[position + 1 :]
-    step = _RELATIVE_STEP * pt.switch(pt.eq(x, 0), 1.0, abs(x))
-    return (node.op(*before, x + step, *after) - node.op(*before, x - step, *after)) / (2 * step)
+    step = _FINE_STEP * pt.switch(pt.eq(x, 0), 1.0, abs(x))
+    return (node.op(*before, x + step, *after) - node.out) / step
 
 
 def _derivative(output: Variable, predictor: Variable) -> Variable | None:

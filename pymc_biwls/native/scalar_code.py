@@ -1,6 +1,7 @@
 """Scalar PyTensor graphs as straight-line Numba code that vectorises inside a loop."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from pytensor.graph.traversal import toposort
 
 from pymc_biwls.compat import define, jit_scalar, ops
 from pymc_biwls.native import vector_math
+from pymc_biwls.native.incomplete_beta import incomplete_beta
 from pymc_biwls.native.routine import inlined
 
 _INFIX = {ops.Add: "+", ops.Sub: "-", ops.Mul: "*", ops.TrueDiv: "/", ops.AND: "&", ops.OR: "|"}
@@ -20,6 +22,7 @@ _ON_TRUTHS = {ops.Add: ops.OR, ops.Maximum: ops.OR, ops.Mul: ops.AND, ops.Minimu
 # the earlier expressions, which follow them. Equal expressions are computed once, so that a
 # softplus and a sigmoid of one number share their exponential.
 _DECAY = ("abs({0})", "exp_negative(-{1})")
+_LOG_BETA = ("gammaln({0})", "gammaln({1})", "gammaln({0} + {1})")
 _RECIPES: dict[type, tuple[str, ...]] = {
     ops.Neg: ("-{0}",),
     ops.Abs: ("abs({0})",),
@@ -50,6 +53,7 @@ _RECIPES: dict[type, tuple[str, ...]] = {
     ops.Psi: ("digamma({0})",),
     ops.Softplus: (*_DECAY, "log1p_unit({2})", "select({0} > 0.0, {0}, 0.0) + {3}"),
     ops.Sigmoid: (*_DECAY, "1.0 / (1.0 + {2})", "select({0} < 0.0, {2} * {3}, {3})"),
+    ops.Erf: ("erf({0})",),
     ops.Erfcx: (
         "abs({0})",
         "erfcx_positive({1})",
@@ -106,11 +110,12 @@ class ScalarCode:
 
     def _translate(self, node: Apply) -> str:
         symbols = [self._symbol(variable) for variable in node.inputs]
-        varies = not self._varying.isdisjoint(symbols)
         for expression in self._recipe(node):
             if expression == "abs({0})" and _is_negation(node.inputs[0]):
                 expression = f"abs({self._symbol(node.inputs[0].owner.inputs[0])})"
-            symbols.append(self._assign(expression.format(*symbols), varies))
+            expression = expression.format(*symbols)
+            varies = not self._varying.isdisjoint(re.findall(r"\bt\d+", expression))
+            symbols.append(self._assign(expression, varies))
         return symbols[-1]
 
     def _recipe(self, node: Apply) -> tuple[str, ...]:
@@ -135,6 +140,9 @@ class ScalarCode:
             return _RECIPES[operation]
         function = f"{operation.__name__}_{len(self.names)}"
         self.names[function] = jit_scalar(node)
+        if operation is ops.BetaInc and all(x.dtype == "float64" for x in node.inputs):
+            self.names[function] = incomplete_beta(self.names[function])
+            return (*_LOG_BETA, function + "({0}, {1}, {2}, {3} + {4} - {5})")
         typed = (f"np.{x.dtype}({slot})" for x, slot in zip(node.inputs, slots, strict=True))
         return (f"{function}({', '.join(typed).replace('np.bool(', 'np.bool_(')})",)
 

@@ -82,6 +82,9 @@ _bits = _reinterpreter(numba.float64, numba.int64)
 _float = _reinterpreter(numba.int64, numba.float64)
 _expm1_over_x = _polynomial([1 / math.factorial(k + 1) for k in range(12)])
 _twice_atanh_over_x = _polynomial([2 / (2 * k + 1) for k in range(10)])
+_erf_over_x = _polynomial(
+    [2 / math.sqrt(math.pi) * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(12)]
+)
 _erfcx_series = _fit(_scaled_erfcx, 21, -1, 1)
 _gammaln_series = _polynomial([number / (k * (k - 1)) for k, number in _BERNOULLI])
 _digamma_series = _polynomial([number / k for k, number in _BERNOULLI])
@@ -145,6 +148,12 @@ def erfcx_positive(x: float) -> float:
     """exp(x²) erfc(x) for x >= 0."""
     inverse = 1.0 / (x + 4.0)
     return inverse * _erfcx_series(1.0 - 8.0 * inverse)
+
+
+@inlined
+def erf(x: float) -> float:
+    far = 1.0 - exp_negative(-x * x) * erfcx_positive(abs(x))
+    return select(abs(x) < 0.5, x * _erf_over_x(x * x), select(x < 0.0, -far, far))
 
 
 @inlined
