@@ -14,11 +14,12 @@ import pytensor.tensor as pt
 from pytensor.compile.mode import Mode as CompileMode
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.rewriting.utils import rewrite_graph
+from pytensor.graph.traversal import ancestors
 
-from pymc_biwls.compat import ParameterValueError
+from pymc_biwls.compat import ParameterValueError, ops, with_constants_folded
 from pymc_biwls.density.density import Density
 from pymc_biwls.errors import USE_NUTS, InvalidDataError, UnsupportedModelError, quoted
-from pymc_biwls.evaluation import Evaluator, copied, flattened, runnable
+from pymc_biwls.evaluation import Evaluator, copied, flattened, operation, runnable
 from pymc_biwls.geometry.mode import Mode
 from pymc_biwls.geometry.whitening import Whitening
 from pymc_biwls.recognize.coordinates import Coordinates
@@ -40,7 +41,10 @@ class Reference:
     def __init__(self, graph: ModelGraph, likelihoods: Collection[str] = ()) -> None:
         self._terms, self._inputs = graph.untouched, list(graph.value_variables.values())
         self._likelihoods = set(likelihoods)
-        self._plain = self._function(list(self._terms.values()))
+        terms = list(self._terms.values())
+        if ops.Eigvalsh in map(operation, ancestors(terms)):  # CAR's, which takes seconds each time
+            terms = with_constants_folded(terms)
+        self._plain = self._function(terms)
 
     def _function(self, outputs: list[Variable]) -> Callable[[PointType], list[np.ndarray]]:
         modes = {"mode": _AS_IT_STANDS, "on_unused_input": "ignore"}

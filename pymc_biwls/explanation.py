@@ -110,6 +110,8 @@ def _terms(recognition: Recognition, likelihood: str) -> str:
 def _role(regression: Regression, name: str) -> str:
     structure = regression.structure
     members = np.arange(structure.size)[structure.blocks[name].span]
+    if structure.fields and name in structure.fields.hyperparameters:
+        return f"field, under {listed(structure.fields.hyperparameters[name]) or 'a fixed prior'}"
     if np.isin(members, structure.effects.coordinate).any():
         return "effects"
     if np.isin(members, structure.drivers).any():

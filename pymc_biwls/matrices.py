@@ -8,13 +8,16 @@ import numpy as np
 import scipy.linalg
 import scipy.sparse as sp
 from scipy.linalg import lapack
-from scipy.sparse.linalg import splu, spsolve_triangular
+from scipy.sparse.linalg import spsolve_triangular
+
+from pymc_biwls.sparse_cholesky import Cholesky, conjugate_gradients
 
 Matrix = Any
 """A NumPy array or a SciPy CSR array."""
 
 _DENSE_WORK = 1e7  # multiply-adds, up to which SciPy's overhead costs more than zeros do
 DENSE_SHARE = 0.2  # of entries that are not zero, from which indices cost more than zeros do
+_FILL_WORK = 40  # multiply-adds in a sparse factor, for each entry of its matrix, before it drops
 _RIDGE = 1e-12
 _LEAST_PIVOT = 3e-8  # twice the root of rounding error
 
@@ -88,6 +91,21 @@ class SparseFactor(Factor):
         return spsolve_triangular(matrix, right, lower=not transposed)
 
 
+class IncompleteFactor(SparseFactor):
+    """L'L is only near the precision Q, but the two solves in turn still apply Q⁻¹."""
+
+    def __init__(self, cholesky: Cholesky, reversed_precision: Matrix) -> None:
+        super().__init__(cholesky.upper[::-1, ::-1])
+        self._rough_solve, self._precision = cholesky.solve, reversed_precision
+
+    def solve(self, right: np.ndarray, transposed: bool = False) -> np.ndarray:
+        if not transposed:
+            return super().solve(right)
+        rows = np.atleast_2d(right[::-1].T)
+        solved = conjugate_gradients(lambda x: x @ self._precision, self._rough_solve, rows)
+        return self.colour(solved.T[::-1].reshape(right.shape))
+
+
 def factor_of(precision: Matrix) -> Factor:
     """The L with L'L = precision: a Cholesky factor taken from the last row up."""
     size, precision = precision.shape[0], compact(precision)
@@ -97,11 +115,12 @@ def factor_of(precision: Matrix) -> Factor:
         return DenseFactor(upper[::-1, ::-1])
     if precision.nnz <= size:
         return SparseFactor(precision.sqrt())
-    options = {"SymmetricMode": True, "Equil": False}
-    lu = splu(precision[::-1, ::-1].tocsc(), "NATURAL", diag_pivot_thresh=0, options=options)
-    # SuperLU may reorder along the elimination tree, which changes no entry of the factor.
-    upper = sp.csr_array(lu.U * lu.U.diagonal()[:, None] ** -0.5)[lu.perm_c][:, lu.perm_c]
-    return SparseFactor(sp.csr_array(upper[::-1, ::-1]))
+    cholesky = Cholesky(
+        precision := precision[::-1, ::-1], _DENSE_WORK + _FILL_WORK * precision.nnz
+    )
+    if cholesky.is_exact:
+        return SparseFactor(cholesky.upper[::-1, ::-1])
+    return IncompleteFactor(cholesky, precision)
 
 
 def root_of_inverse(precision: np.ndarray) -> Factor:

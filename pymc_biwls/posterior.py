@@ -65,7 +65,8 @@ class Posterior:
 
     def _prepare(self, model: Model, start: PointType | None) -> None:
         names, with_effects = self.options.names, self.options.proposal == "auto"
-        recognition = recognize(model, names, with_effects, start)
+        with one_blas_thread():
+            recognition = recognize(model, names, with_effects, start)
         self.graph, self.coordinates = recognition.graph, recognition.coordinates
         self.summary, self.data = summary_line(recognition), DataWatch(self.graph)
         self.initial_point = point = self.graph.initial_point

@@ -10,7 +10,7 @@ values multiplied. A sparse `mixing` matrix turns values into *multipliers*, and
 a sum of columns of data, each times a multiplier.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,6 +22,9 @@ from pymc_biwls.families.base import Family
 
 MAX_DENSE_COEFFICIENTS = 8000
 """Each chain holds a few square matrices of this order, of 0.5 GB each at the limit."""
+
+FEW_LINKS = 16
+"""More to one effect come from a process, and not from a few correlated slopes."""
 
 
 class Block(NamedTuple):
@@ -94,6 +97,38 @@ class Effects(NamedTuple):
     link_source: np.ndarray
 
 
+class Entries(NamedTuple):
+    """A sparse matrix, each of whose entries is a sum of `weight * values[factor]`."""
+
+    row: np.ndarray
+    column: np.ndarray
+    factor: np.ndarray
+    weight: np.ndarray
+
+    def take(self, chosen: np.ndarray) -> "Entries":
+        return Entries(*(array[chosen] for array in self))
+
+
+def stacked(parts: Sequence[Entries]) -> Entries:
+    nothing = Entries(*np.zeros((3, 0), dtype=int), np.zeros(0))
+    return Entries(*map(np.concatenate, zip(nothing, *parts, strict=True)))
+
+
+class Fields(NamedTuple):
+    """Gaussian priors that tie effects together. The density still takes them from their graphs.
+
+    With x for the coordinates followed by a 1, their gradient is `-(precision + sums'sums) x`.
+    """
+
+    hyperparameters: dict[str, list[str]]
+    """Of each variable that is a field."""
+    precision: Entries
+    sums: Entries
+    """Rows too long for a sparse factor, such as a soft sum-to-zero constraint."""
+    is_dense: bool
+    """Whether a large Cholesky factor, as of a Gaussian process, links many of the effects."""
+
+
 @dataclass(frozen=True)
 class Structure:
     """The coordinates, their priors, and how the values follow from them."""
@@ -110,6 +145,7 @@ class Structure:
     """The head coordinates on which leaves and products depend."""
     is_linear: bool
     """Whether every family is built in, with predictors that are linear but for scales."""
+    fields: Fields | None
 
     @property
     def size(self) -> int:
@@ -118,8 +154,16 @@ class Structure:
 
     @property
     def has_scales(self) -> bool:
-        """Whether some effects have a scale that varies."""
-        return bool((self.effects.scale != self.size).any())
+        """Whether some effects have a scale, or a field a hyperparameter, that varies."""
+        has_hyperparameters = self.fields is not None and any(self.fields.hyperparameters.values())
+        return has_hyperparameters or bool((self.effects.scale != self.size).any())
+
+    def mask(self, names: Iterable[str]) -> np.ndarray:
+        """Of the coordinates of some variables."""
+        mask = np.zeros(self.size, dtype=bool)
+        for name in names:
+            mask[self.blocks[name].span] = True
+        return mask
 
     def label(self, coordinate: int) -> str:
         """A coordinate's name in the user's terms, such as `beta[2]`."""

@@ -9,10 +9,11 @@ import numpy as np
 import pymc as pm
 from arviz_base import dict_to_dataset
 from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import ancestors
 from xarray import DataTree
 
-from pymc_biwls.compat import DataTreeConverter, get_default_varnames
-from pymc_biwls.evaluation import BatchEvaluator
+from pymc_biwls.compat import DataTreeConverter, get_default_varnames, ops
+from pymc_biwls.evaluation import BatchEvaluator, operation
 from pymc_biwls.mcmc.batch import STATISTICS, Batch
 from pymc_biwls.posterior import Posterior, log
 
@@ -97,8 +98,9 @@ class Results:
             return {}
         with suppress(Exception):
             inputs, outputs = self._source.graph.as_tensors(variables)
-            batched = BatchEvaluator(inputs, [], outputs, stabilise=is_derived)
-            return self._collected(variables, chains, batched, is_derived)
+            if ops.Scan not in map(operation, ancestors(outputs)):  # far too slow in Python
+                batched = BatchEvaluator(inputs, [], outputs, stabilise=is_derived)
+                return self._collected(variables, chains, batched, is_derived)
         inputs = self._model.value_vars
         single = self._model.compile_fn(
             variables, inputs=inputs, point_fn=False, on_unused_input="ignore"
@@ -116,7 +118,7 @@ class Results:
         layout, arrays = self._source.layout, {}
         # A small Deterministic may still pass through every row.
         rows = has_rows * sum(part.design.model_rows for part in layout.parts)
-        size = 1 + _BATCH_NUMBERS // (layout.structure.size + rows)
+        size = 1 + _BATCH_NUMBERS // (layout.mixing.shape[1] + rows)
         for number, chain in enumerate(chains):
             for start in range(0, len(chain), size):
                 values = self._source.coordinates.to_values(chain[start : start + size], {})

@@ -182,8 +182,10 @@ class BIWLSMetropolis(compat.BlockedStep):
             self._resume(self._chain, point)
         if not progress.ahead:
             # While nothing else moves, draws are made ahead, many to a call of compiled code.
-            is_textbook = posterior.options.proposal == "gamerman"
-            with one_blas_thread() if is_textbook else nullcontext():
+            uses_blas = (
+                posterior.options.proposal == "gamerman" or posterior.layout.structure.fields
+            )
+            with one_blas_thread() if uses_blas else nullcontext():
                 self._queue(self._chain, self._chain.draw(1 if self._chain.given else left))
         values, stats = progress.ahead.popleft()
         point = {**point, **values}

@@ -11,6 +11,8 @@ import scipy.sparse as sp
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import graph_replace
 
+from pymc_biwls.geometry.dense_transport import DenseMap
+from pymc_biwls.geometry.field_transport import FieldMap
 from pymc_biwls.geometry.metric import Metric
 from pymc_biwls.mcmc import kernel
 from pymc_biwls.posterior import Posterior
@@ -35,6 +37,11 @@ def transport(posterior: Posterior, metric: Metric, u: Variable) -> tuple[Variab
         return x, pt.constant(metric.root.log_determinant)
 
     values = _values(posterior, x)
+    if isinstance(held, FieldMap | DenseMap):
+        deviation = x[(own := getattr(held, "assembly", held)).coupled] - own.centre
+        form = _sparse_field if isinstance(held, FieldMap) else _dense_field
+        z, log_jacobian = _coloured(*form(held, values, deviation), u[len(head) :])
+        return x[held.coordinate.astype(int)].set(z), metric.root.log_determinant + log_jacobian
     sigma, owners = values[effects.scale], np.repeat(range(count), np.diff(effects.link_start))
     links = pt.zeros((count, structure.size))[owners, effects.link_source]
     links = links.set(values[effects.link_scale])[:, effects.coordinate]
@@ -49,6 +56,45 @@ def transport(posterior: Posterior, metric: Metric, u: Variable) -> tuple[Variab
     right = sigma * pull + held.prior_precision * held.prior_mean + precision**0.5 * u[len(head) :]
     z = pt.linalg.solve_triangular(pt.diag(precision) + sigma[:, None] * coupled, right, lower=True)
     return x[effects.coordinate].set(z), metric.root.log_determinant - pt.log(precision).sum() / 2
+
+
+def _sparse_field(held: FieldMap, values: Variable, deviation: Variable) -> tuple:
+    """The arguments of `_coloured`, if the factor drops no entries."""
+    own, size, entries = held.assembly, len(held.anchor), len(held.column)
+    factors = values[own.source] * pt.exp(pt.dot(own.rates, deviation))
+    shape = len(own.pairs), entries + (len(held.sums) + 1) * size
+    numbers = pt.dot(
+        factors[own.pairs[:, 0]] * factors[own.pairs[:, 1]],
+        sp.csr_array(own.terms[::-1], shape=shape).toarray(),
+    )
+    rows = np.repeat(range(size), np.diff(held.start).astype(int))
+    upper = pt.zeros((size, size))[rows, held.column].set(numbers[:entries])
+    slope = numbers[-size:] - factors[own.own_factor] * pt.dot(deviation, own.coupling)
+    return upper + pt.triu(upper, 1).T, held.sums, held.anchor, slope
+
+
+def _dense_field(held: DenseMap, values: Variable, deviation: Variable) -> tuple:
+    size, boost = len(held.pull), pt.exp(pt.dot(deviation, held.rates))
+    lifting, prior = (
+        pt.zeros((size, size + 1))[row.astype(int), column.astype(int)].inc(
+            weight * values[factor.astype(int)]
+        )
+        for row, column, factor, weight in (held.lifting, held.prior)
+    )
+    lifting, prior = boost[:, None] * lifting[:, :size], prior + held.fixed_precision
+    slope = lifting.T @ (boost * (held.pull - pt.dot(deviation, held.coupling))) - prior[:, size]
+    return prior[:, :size] + lifting.T @ held.weights @ lifting, (), 0.0, slope
+
+
+def _coloured(precision: Variable, sums: Any, anchor: Any, slope: Variable, u: Variable) -> tuple:
+    """A draw from the Gaussian with this slope at the anchor, and the log Jacobian from u."""
+    factor = pt.linalg.cholesky(precision)
+    root, log_jacobian = pt.linalg.inv(factor).T, -pt.log(pt.diagonal(factor)).sum()
+    for row in sums:
+        stretch = pt.sqrt(1 + pt.sum((q := pt.dot(row, root)) ** 2))
+        root -= pt.outer(root @ q, q) / (stretch * (1 + stretch))
+        log_jacobian -= pt.log(stretch)
+    return anchor + root @ (slope @ root + u), log_jacobian
 
 
 def _values(posterior: Posterior, x: Variable) -> Variable:

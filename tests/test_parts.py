@@ -135,7 +135,8 @@ def test_only_compat_reaches_into_dependencies():
 
 LAYERS = """
 benchmark sampling step results chain symbolic posterior check explanation recognize mcmc geometry
-density regression matrices families native bambi_models evaluation compat errors
+density regression matrices sparse_cholesky families native bambi_models evaluation compat
+errors
 """
 
 

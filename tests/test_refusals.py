@@ -22,42 +22,10 @@ from tests.checks import (
 )
 
 X, Y = logistic_data()
-CELLS = np.indices((4, 4)).reshape(2, -1).T
-NEIGHBOURS = (abs(CELLS[:, None] - CELLS).sum(axis=-1) == 1).astype(int)
 
 
 def scale():
     return pm.HalfNormal("scale")
-
-
-def bym2():
-    share = pm.Beta("share", 0.5, 0.5)
-    tied, free = pm.ICAR("field", W=NEIGHBOURS), pm.Normal("free", shape=16)
-    return scale() * (pt.sqrt(share) * tied + pt.sqrt(1 - share) * free)
-
-
-def by_potential():
-    field = pm.Flat("field", shape=16)
-    pm.Potential("smooth", pm.logp(pm.Normal.dist(0, scale()), pt.diff(field)))
-    return field
-
-
-FIELDS = {
-    "AR": lambda: pm.AR(
-        "field", pm.Uniform("rho", -1, 1, shape=1), scale(), init_dist=pm.Normal.dist(), shape=16
-    ),
-    "BYM2": bym2,
-    "CAR": lambda: pm.CAR("field", np.zeros(16), NEIGHBOURS, pm.Beta("alpha", 1, 1), scale()),
-    "Potential on differences": by_potential,
-}
-
-
-@pytest.mark.parametrize("name", FIELDS)
-def test_field_under_a_sampled_scale(name, fit):
-    with pm.Model() as model:
-        pm.Poisson("y", pt.exp(pm.Normal("a") + FIELDS[name]()), observed=np.arange(16) % 5)
-    with pytest.raises(UnsupportedModelError, match="prior of 'field' ties its elements"):
-        fit(model)
 
 
 def test_item_response_with_positive_slopes(fit):

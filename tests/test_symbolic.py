@@ -9,10 +9,15 @@ from pymc_biwls import BIWLSMetropolis, symbolic
 from pymc_biwls.chain import Chain
 from pymc_biwls.evaluation import Evaluator
 from pymc_biwls.mcmc.transition import Plan, run_transitions
+from tests.fields import FIELDS, ROWS
 from tests.test_priors import EFFECTS, X, Y
 
 TERMS = {"plain": lambda: X @ pm.Cauchy("b", 0, 2.5, shape=3)}
 TERMS |= {name: EFFECTS[name][1] for name in ("nested", "correlated", "student t", "horseshoe")}
+TERMS |= {
+    name: lambda name=name: FIELDS[name]()[np.arange(len(Y)) % ROWS]
+    for name in ("islands", "process and walk")
+}
 
 
 @pytest.mark.parametrize("name", TERMS)
@@ -31,7 +36,7 @@ def test_same_moves_from_the_same_noise(name):
     graph = Evaluator(inputs, [moved, log_ratio, symbolic.transport(posterior, metric, moved)[0]])
 
     here, accepted = walk.state.u.copy(), []
-    for turn in np.linspace(0.2, 1.4, 16):
+    for turn in np.linspace(0.2, 2.6, 16):
         numbers = rng.standard_normal(size), turn, np.log(rng.random())
         here, ratio, coordinates = graph(here, *numbers)
         plan = Plan(*(np.array([x]) for x in (*numbers[:2], substeps, numbers[2])))

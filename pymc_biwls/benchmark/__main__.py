@@ -11,12 +11,13 @@ from rich.console import Console
 from rich.progress import Progress
 
 from pymc_biwls.benchmark import report
+from pymc_biwls.benchmark.fields import FIELD_MODELS
 from pymc_biwls.benchmark.mixed import MIXED_MODELS
 from pymc_biwls.benchmark.regressions import LOGISTIC, REGRESSIONS
 from pymc_biwls.benchmark.runner import DEFAULT_SAMPLERS, compare, require
 from pymc_biwls.benchmark.samplers import PACKAGES, SAMPLERS
 
-CASES = REGRESSIONS | MIXED_MODELS
+CASES = REGRESSIONS | MIXED_MODELS | FIELD_MODELS
 
 
 def _parser() -> argparse.ArgumentParser:

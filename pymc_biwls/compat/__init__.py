@@ -2,7 +2,7 @@
 
 # ruff: noqa: F401
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import pymc as pm
 import pytensor
@@ -21,7 +21,8 @@ from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import in2out
 from pytensor.link.numba.cache import compile_numba_function_src
 from pytensor.tensor.random.op import RandomVariable
-from pytensor.tensor.subtensor import unflatten_index_variables
+from pytensor.tensor.rewriting.basic import topo_constant_folding
+from pytensor.tensor.subtensor import IncSubtensor, unflatten_index_variables
 
 
 def distribution_name(kind: Any) -> str:
@@ -61,6 +62,12 @@ def ready_for_gradient(output: Variable) -> Variable:
     return rewrite_pregrad(graph.outputs[0])
 
 
+def with_constants_folded(outputs: list[Variable]) -> list[Variable]:
+    graph = FunctionGraph(outputs=outputs, clone=True, copy_inputs=False)
+    topo_constant_folding.rewrite(graph)
+    return graph.outputs
+
+
 def jit_graph(inputs: list[Variable], outputs: list[Variable], for_python: bool) -> Callable:
     """PyTensor's own Numba function, which has no storage that threads would share."""
     from pytensor.link.numba.dispatch.basic import numba_funcify_ensure_cache  # slow to import
@@ -77,6 +84,34 @@ def jit_scalar(node: Apply) -> Callable:
 
     scalar_node = node.op.make_scalar_node(*node.inputs)
     return numba_funcify(node.op.scalar_op, node=scalar_node)
+
+
+class ScanStep(NamedTuple):
+    """The inner graph of a scan, with what each of its inputs stands for."""
+
+    output: Variable
+    initial: Variable
+    taps: dict[Variable, int]
+    sequences: dict[Variable, Variable]
+    constants: dict[Variable, Variable]
+
+
+def scan_step(node: Apply) -> ScanStep | None:
+    """Of a scan with one output, which it feeds back, and a fixed number of steps."""
+    op, inner, outer = node.op, node.op.inner_inputs, node.inputs
+    lags = [*op.info.mit_sot_in_slices, *op.info.sit_sot_in_slices]
+    if len(node.outputs) != 1 or len(lags) != 1 or op.info.as_while:
+        return None
+    (buffer,) = [*op.outer_mitsot(outer), *op.outer_sitsot(outer)]
+    if not (buffer.owner and isinstance(buffer.owner.op, IncSubtensor)):
+        return None
+    return ScanStep(
+        op.inner_outputs[0],
+        buffer.owner.inputs[1],
+        dict(zip([*op.inner_mitsot(inner), *op.inner_sitsot(inner)], lags[0], strict=True)),
+        dict(zip(op.inner_seqs(inner), op.outer_seqs(outer), strict=True)),
+        dict(zip(op.inner_non_seqs(inner), op.outer_non_seqs(outer), strict=True)),
+    )
 
 
 def suits_gradient_sampler(variable: Variable) -> bool:

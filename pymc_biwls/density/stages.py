@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 import numpy as np
-import scipy.sparse as sp
 
 from pymc_biwls.native.routine import inlined, loop
 from pymc_biwls.regression import Effects
+from pymc_biwls.sparse_cholesky import Sparse
 
 
 class Tape(NamedTuple):
@@ -18,20 +18,6 @@ class Tape(NamedTuple):
     adjoint: np.ndarray
     """The derivatives in the values."""
     log_f: np.ndarray
-
-
-class Sparse(NamedTuple):
-    """A CSR matrix for compiled code."""
-
-    start: np.ndarray
-    column: np.ndarray
-    entry: np.ndarray
-
-
-def for_routines(matrix: sp.csr_array) -> Sparse:
-    """A copy, because SciPy reorders a matrix's entries in place when it sees fit."""
-    indices = matrix.indptr.astype(np.uint64), matrix.indices.astype(np.uint32)
-    return Sparse(*indices, matrix.data.astype(float))
 
 
 @loop

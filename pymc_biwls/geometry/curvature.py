@@ -28,7 +28,12 @@ class Curvature:
         has_term = np.zeros(self.structure.size, dtype=bool)
         has_term[coordinates_in(self.structure.blocks, self.structure.priors.other_terms)] = True
         self._head_with_terms = has_term[head].nonzero()[0]
-        self._effects_with_terms = has_term[effects]
+        in_fields = self.structure.mask(
+            fields.hyperparameters if (fields := self.structure.fields) else ()
+        )
+        self._effects_with_terms = (has_term & ~in_fields)[effects]
+        self.elimination: np.ndarray | None = None
+        """The order in which a model with fields factors its effects, once that is known."""
 
     def value_jacobian(self, coordinates: np.ndarray) -> np.ndarray:
         """(values, drivers): the slopes of leaves and products, by central differences."""
@@ -86,7 +91,7 @@ class Curvature:
             centred = coordinates.copy()
             centred[members] = 0
             added[unknown & self._effects_with_terms] = self._secant(centred, members, 1.0)[members]
-        added = np.maximum(abs(added), 1e-12) * unknown
+        added = np.maximum(abs(added), 0 if self.structure.fields else 1e-12) * unknown
         return precision + diagonal(added), self.structure.priors.mean[effects]
 
     def _secant_over_one_sd(self, coordinates: np.ndarray, moved: int, known: float) -> np.ndarray:

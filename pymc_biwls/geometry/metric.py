@@ -5,8 +5,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import lapack
 
+from pymc_biwls.geometry.dense_transport import DenseMap
+from pymc_biwls.geometry.field_transport import FieldMap
 from pymc_biwls.geometry.transport import Conditionals
 from pymc_biwls.matrices import DenseFactor, Factor
+
+EffectMap = Conditionals | FieldMap | DenseMap
 
 _PRIOR_DRAWS = 3.0  # how many draws the uncorrected metric is worth
 
@@ -16,7 +20,7 @@ class Metric(NamedTuple):
 
     offset: np.ndarray
     root: Factor
-    conditionals: Conditionals | None
+    conditionals: EffectMap | None
 
     @property
     def sds(self) -> np.ndarray:

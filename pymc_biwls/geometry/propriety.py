@@ -58,6 +58,8 @@ def _check_noise(density: Density, mode: Mode) -> None:
 def _escapes(curvature: Curvature, mode: Mode) -> Iterator[tuple[str, np.ndarray, float]]:
     """Reasons, masks of the coordinates that move, and the rise in log density far that way."""
     density, structure, priors = curvature.density, curvature.structure, curvature.structure.priors
+    if structure.fields:
+        yield _loosest_level(density, mode)
     if (positive := priors.is_improper & ~priors.is_flat).any():
         far = np.where(priors.is_flat, _STRETCH, 1) * mode.coordinates + np.log(_STRETCH) * positive
         yield _SEPARATED, priors.is_improper, _rise(density, mode, far)
@@ -75,6 +77,21 @@ def _escapes(curvature: Curvature, mode: Mode) -> Iterator[tuple[str, np.ndarray
             far[flat] += step
             moves[flat] = abs(step * lengths) > 1e-3 * abs(step * lengths).max()
             yield reason, moves, _rise(density, mode, far)
+
+
+def _loosest_level(density: Density, mode: Mode) -> tuple[str, np.ndarray, float]:
+    """A pivot that is only rounding error gives one element of u which the density ignores."""
+    whitened, head = Whitened(density, mode.metric), len(density.structure.head)
+    here = whitened.through(mode.coordinates)
+    nudged = whitened.at(here.u + _NO_FALL * (np.arange(len(here.u)) >= head))
+    loosest = head + np.argmax((nudged.gradient - here.gradient)[head:])
+    far = whitened.at(here.u + _FAR * (np.arange(len(here.u)) == loosest)).coordinates
+    moves = abs(far - mode.coordinates) > 1e-3 * abs(far - mode.coordinates).max()
+    return (
+        "neither the data nor a constraint fixes the field's level",
+        moves,
+        _rise(density, mode, far),
+    )
 
 
 def _rise(density: Density, mode: Mode, point: np.ndarray) -> float:

@@ -15,9 +15,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_biwls.density.stages import Sparse, Tape, linked, linked_back
-from pymc_biwls.native.routine import loop, summing
+from pymc_biwls.density.leaves import Leaves
+from pymc_biwls.density.stages import Tape, linked, linked_back
+from pymc_biwls.native.routine import Routine, bind, loop, summing
 from pymc_biwls.regression import Effects
+from pymc_biwls.sparse_cholesky import Sparse
 
 
 class Conditionals(NamedTuple):
@@ -34,6 +36,13 @@ class Conditionals(NamedTuple):
     """(effects, leading part of the head): how a deviation from the centre lessens each pull."""
     coupling: Sparse
     """The same for earlier effects: strictly lower triangular."""
+
+    def routines(self, leaves: Leaves, u: np.ndarray, gradient: np.ndarray) -> list[Routine]:
+        """From the effects' `u` to the tape, from the tape to `gradient`, and back to `u`."""
+        effects, coupled = self.head_coupling.shape
+        notes = Notes(*map(np.zeros, (effects, effects, effects, coupled)))
+        uses = (colour_effects, u), (colour_effects_back, gradient), (whiten_effects, u)
+        return [bind(function, leaves.effects, self, notes, leaves.tape, x) for function, x in uses]
 
 
 class Notes(NamedTuple):

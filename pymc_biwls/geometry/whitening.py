@@ -8,7 +8,7 @@ from pymc_biwls.density.density import Density, usable
 from pymc_biwls.density.leaves import Leaves
 from pymc_biwls.geometry import transport
 from pymc_biwls.geometry.metric import Metric
-from pymc_biwls.native.routine import bind, in_order
+from pymc_biwls.native.routine import Routine, bind, in_order
 
 
 class Whitening:
@@ -24,14 +24,12 @@ class Whitening:
         self.u, self.gradient = np.zeros((2, leaves.structure.size))
         forward = [bind(transport.colour_head, head, metric.offset, root, self.u, tape.coordinates)]
         backward = [bind(transport.colour_head_back, head, root, tape, self.gradient)]
-        there, back, self._inverse = [], [], []
+        there: list[Routine] = []
+        back, self._inverse = there, there
         if (held := metric.conditionals) is not None:
-            effects, coupled = held.head_coupling.shape
-            notes = transport.Notes(*map(np.zeros, (effects, effects, effects, coupled)))
-            shared, rest = (leaves.effects, held, notes, tape), slice(len(head), None)
-            there = [bind(transport.colour_effects, *shared, self.u[rest])]
-            back = [bind(transport.colour_effects_back, *shared, self.gradient[rest])]
-            self._inverse = [leaves.forward, bind(transport.whiten_effects, *shared, self.u[rest])]
+            rest = self.u[len(head) :], self.gradient[len(head) :]
+            there, back, inverse = ([routine] for routine in held.routines(leaves, *rest))
+            self._inverse = [leaves.forward, *inverse]
         self.forward = in_order([*forward, leaves.forward, *there])
         self.backward = in_order([*back, leaves.backward, *backward])
 

@@ -155,9 +155,15 @@ def _unpacking(arguments: Sequence[Any], slots: Iterator[int]) -> str:
 
 
 def bind(function: Callable, *arguments: Any) -> Routine:
-    """Bind a jitted function whose code lies in its own file and in this folder."""
-    key = source_digest(function.py_func.__code__.co_filename)  # type: ignore[attr-defined]
-    return Routine(function.__name__, key, lambda: function, arguments)
+    """Bind a jitted function of this package."""
+    return Routine(function.__name__, _key_of(function), lambda: function, arguments)
+
+
+@cache
+def _key_of(function: Any) -> str:
+    """From the files of all the jitted functions that it can call by name."""
+    visible = [x.py_func for x in function.py_func.__globals__.values() if hasattr(x, "py_func")]
+    return source_digest(*sorted({x.__code__.co_filename for x in [function.py_func, *visible]}))
 
 
 @loop

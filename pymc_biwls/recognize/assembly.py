@@ -1,20 +1,35 @@
 """Put the likelihoods as read, and the priors, together as a `Regression`."""
 
 from collections.abc import Iterable
+from functools import partial
 
 import numpy as np
 import scipy.sparse as sp
-from pytensor.graph.basic import Variable
 
 from pymc_biwls import regression
 from pymc_biwls.compat import LOG_CONCAVE, ONE_PEAK
+from pymc_biwls.errors import USE_NUTS, UnsupportedModelError, quoted
 from pymc_biwls.recognize.coordinates import Coordinates
 from pymc_biwls.recognize.effects import EffectFinder
 from pymc_biwls.recognize.forms import ONE, Form, Reading, Term, merged
 from pymc_biwls.recognize.model_graph import ModelGraph
+from pymc_biwls.recognize.pencils import with_sparse_products
+from pymc_biwls.recognize.quadratic import NotFields, Ties
 from pymc_biwls.recognize.quantities import Quantities
-from pymc_biwls.regression import Likelihood, Predictor, Priors, Regression, Structure
+from pymc_biwls.regression import (
+    FEW_LINKS,
+    Block,
+    Fields,
+    Likelihood,
+    Predictor,
+    Priors,
+    Regression,
+    Structure,
+)
 
+# A dense factor of all the effects is worth its cost if they are few, or the process is much of them.
+_DENSE_ANYWAY, _DENSE_MULTIPLE = 400, 4
+_MOST_LINK_PAIRS = 5e6  # each is a term of a sparse precision, for each gradient
 _LOWEST_OFFSET = -1e30  # as good as minus infinity under any link, but zero times it is zero
 
 
@@ -23,6 +38,7 @@ def assemble(
     coordinates: Coordinates,
     quantities: Quantities,
     readings: dict[str, list[Reading]],
+    ties: Ties,
     with_effects: bool,
 ) -> Regression:
     atoms: list[int] = []
@@ -33,22 +49,45 @@ def assemble(
     ]
     mixing = merged([Term(sp.eye_array(len(atoms), format="csr"), np.array(atoms))], len(atoms))
     blocks, leaves = coordinates.blocks, {x: coordinates.piece(x) for x in quantities.leaves}
-    values = EffectFinder(
+    in_fields = _mask(coordinates, [name in ties.fields for name in blocks])
+    finder = EffectFinder(
         quantities,
         merged([quantities.expanded(mixing)], len(atoms)),
         {leaf: regression.coordinates_in(blocks, [piece]) for leaf, piece in leaves.items()},
         regression.variable_sizes(blocks),
         with_effects,
-    ).result()
+        (ties.precision, ties.sums),
+        in_fields | _mask(coordinates, [name not in coordinates.terms for name in blocks]),
+        in_fields,
+    )
+    values, fields = finder.result(), None
+    head = np.setdiff1d(np.arange(quantities.coordinates), values.effects.coordinate)
+    if failed := set(ties.fields) & set(_names(blocks, head)):
+        raise NotFields(*failed)
+    links = np.diff(values.effects.link_start)
+    processes = _names(blocks, np.sort(values.effects.coordinate[links > FEW_LINKS]))
+    is_dense = bool(processes) and len(links) <= max(_DENSE_ANYWAY, _DENSE_MULTIPLE * links.max())
+    if ties.fields and not is_dense and np.sum(links**2) > _MOST_LINK_PAIRS:
+        raise UnsupportedModelError(
+            f"The dense covariance of {quoted(processes)} cannot share a factor with the "
+            f"{len(links):,} effects of this model. Use pm.gp.HSGP for it, or: {USE_NUTS}"
+        )
+    if names := [*ties.fields, *processes * is_dense]:
+        drivers = {x: np.flatnonzero(finder.hyperparameters(blocks[x].span)) for x in names}
+        hyperparameters = {name: _names(blocks, x) for name, x in drivers.items()}
+        fields = Fields(hyperparameters, values.precision, values.sums, is_dense)
     structure = Structure(
         blocks=blocks,
-        priors=_priors(graph, coordinates, graph.terms.keys() - readings.keys() - blocks.keys()),
+        priors=_priors(
+            graph, coordinates, ties, graph.terms.keys() - readings.keys() - blocks.keys()
+        ),
         leaves=[(leaves[leaf], span) for leaf, span in values.leaves.items()],
         products=values.products,
         effects=values.effects,
-        head=np.setdiff1d(np.arange(quantities.coordinates), values.effects.coordinate),
+        head=head,
         drivers=values.drivers,
         is_linear=values.is_linear and not any(x.family.is_generic for x in likelihoods),
+        fields=fields,
     )
     return Regression(structure, likelihoods, values.mixing)
 
@@ -68,17 +107,37 @@ def _predictor(form: Form, atoms: list[int]) -> Predictor:
     return Predictor(list(dense.values()), sparse.matrix, *np.split(numbers, [len(dense)]))
 
 
-def _priors(graph: ModelGraph, coordinates: Coordinates, other_names: set[str]) -> Priors:
-    others: list[Variable] = [term for name, term in graph.terms.items() if name in other_names]
-    terms = [*coordinates.terms.values(), *coordinates.constraints, *coordinates.rewrite(others)]
-    pieces = [coordinates.piece(term.sum()) for term in terms]
-    kinds = [graph.distributions[name].name for name in coordinates.blocks]
-    has_other_sources = any(piece.sampled for piece in pieces[len(pieces) - len(others) :])
+def _names(blocks: dict[str, Block], coordinates: np.ndarray) -> list[str]:
+    """The variables to which some of the sorted `coordinates` belong."""
+    ends = {
+        name: coordinates.searchsorted([x.span.start, x.span.stop]) for name, x in blocks.items()
+    }
+    return [name for name, (first, last) in ends.items() if first < last]
 
-    def mask(flags: Iterable[bool]) -> np.ndarray:
-        sizes = [block.span.stop - block.span.start for block in coordinates.blocks.values()]
-        return np.repeat(list(flags), sizes)
 
+def _mask(coordinates: Coordinates, flags: Iterable[bool]) -> np.ndarray:
+    sizes = [block.span.stop - block.span.start for block in coordinates.blocks.values()]
+    return np.repeat(list(flags), sizes)
+
+
+def _priors(
+    graph: ModelGraph, coordinates: Coordinates, ties: Ties, other_names: set[str]
+) -> Priors:
+    others = {
+        x: coordinates.rewrite([term])[0] for x, term in graph.terms.items() if x in other_names
+    }
+    terms = [
+        with_sparse_products(term, graph.inspector) if name in ties.terms else term
+        for name, term in (coordinates.terms | others).items()
+    ]
+    pieces = [coordinates.piece(term.sum()) for term in [*terms, *coordinates.constraints]]
+    kinds = [
+        "normal" if x in ties.fields else graph.distributions[x].name for x in coordinates.blocks
+    ]
+    has_other_sources = any(
+        coordinates.piece(others[x]).sampled for x in others.keys() - ties.terms
+    )
+    mask = partial(_mask, coordinates)
     return Priors(
         mean=coordinates.prior_mean,
         precision=sp.diags_array(coordinates.prior_precision, format="csr"),

@@ -4,20 +4,27 @@ A variable whose Normal prior depends on other variables is rewritten as mean + 
 and non-centred models thereby become one, and z's prior needs no graph.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Constant, Variable
-from pytensor.graph.traversal import ancestors
+from pytensor.graph.traversal import ancestors, toposort
 
 from pymc_biwls.compat import LOCATION_SCALE, ops
 from pymc_biwls.evaluation import BatchEvaluator, Evaluator, constant, evaluate, operation
 from pymc_biwls.recognize.inspection import is_positive
+from pymc_biwls.recognize.limits import MOST_SAMPLED_ORDER, check_order
 from pymc_biwls.recognize.model_graph import ModelGraph
+from pymc_biwls.recognize.pencils import SMALL_ORDER, read_pencil
+from pymc_biwls.recognize.recurrences import inverted, may_recur
 from pymc_biwls.regression import Block, Piece
+
+FEWEST_TIED = 4
+"""Fewer elements make too short a funnel to trap a chain."""
+_FEW_CORRELATED = 8  # variables, below which their Cholesky factor serves as well
 
 _NORMAL_UNDER = {"ZeroSumNormal": "zerosum", "lognormal": "log"}  # their default transforms
 _CONCENTRATED_UNDER = {"gamma": "log", "invgamma": "log", "beta": "logodds"}
@@ -65,6 +72,15 @@ def _correlated(mean: Variable, covariance: Variable) -> Standardisation:
     )
 
 
+def _rotated(mean: Variable, root: np.ndarray, scales: Variable) -> Standardisation:
+    inverse = np.linalg.inv(root)
+    return Standardisation(
+        lambda z: mean + pt.dot(scales * z, root.T),
+        lambda value: pt.dot(value - mean, inverse.T) / scales,
+        pt.log(scales) + np.linalg.slogdet(root)[1] / len(root),
+    )
+
+
 def _cholesky(covariance: Variable) -> Variable:
     """A lower triangular root: the user's own if they gave `chol=`, which cannot fail."""
     if operation(covariance) is ops.Dot and covariance.ndim == 2:
@@ -104,14 +120,26 @@ class Coordinates:
     `variables` holds the graph input for each sampled variable's coordinates, and `terms` its log
     density in them, unless its prior is Normal or flat. `constraints` are terms that keep the
     scales of standardised variables positive, where nothing else does.
+
+    The terms of `tied` variables should tie their elements together, and `rotated` ones have a
+    dense covariance's eigenvectors for a design, under the scales given.
+    The `untied` are never taken for fields.
     """
 
-    def __init__(self, graph: ModelGraph, names: Sequence[str]) -> None:
-        self._graph = graph
+    def __init__(
+        self,
+        graph: ModelGraph,
+        names: Sequence[str],
+        untied: Collection[str],
+        generic: Collection[str],
+    ) -> None:
+        self._graph, self.untied = graph, set(untied)
+        self._inversions: list[dict[Variable, Variable]] = []
         self._replaced: dict[Variable, Variable] = {}
+        self.tied: set[str] = set()
+        self.rotated: dict[str, Variable] = {}
         self._from_values: dict[str, Variable] = {}
         self.blocks: dict[str, Block] = {}
-        self.variables: dict[str, Variable] = {}
         self.terms: dict[str, Variable] = {}
         self.standardised: set[str] = set()
         self.constraints: list[Variable] = []
@@ -122,18 +150,67 @@ class Coordinates:
             shape = graph.values[name].type.shape
             self.blocks[name] = Block(name, slice(size, size := size + int(np.prod(shape))), shape)
         self.prior_mean, self.prior_precision = np.zeros(size), np.zeros(size)
+        self.variables = {name: graph.values[name] for name in names}
+        log_jacobians = self._invert_recurrences(generic)
         for name in names:
-            self._add(name)
+            if name not in log_jacobians:
+                self._add(name)
+        for name, log_jacobian in log_jacobians.items():
+            (self.terms[name],) = self.rewrite([graph.terms[name].sum() + log_jacobian])
 
     def rewrite(self, outputs: Sequence[Variable]) -> list[Variable]:
         """Graphs over the model's values, as graphs over the coordinates and the given values."""
         if not self.standardised:
             return list(outputs)
-        return self._graph.inspector.tidy(outputs, self._replaced)
+        return reduce(
+            self._graph.inspector.tidy, [*self._inversions, self._replaced], list(outputs)
+        )
+
+    def _invert_recurrences(self, generic: Collection[str]) -> dict[str, Variable]:
+        """Let each series of Normal noise stand for that noise. Returns their log Jacobians.
+
+        PyMC respells a series in a log density, from which the `generic` likelihoods are read.
+        """
+        graph, inspector, tried = self._graph, self._graph.inspector, set()
+        noises = [
+            name
+            for name in self.variables
+            if graph.distributions[name].name == "normal"
+            and not (graph.transform(name) or name in self.untied)
+        ]
+        originals: dict[Variable, Variable] = {}
+        log_jacobians: dict[str, Variable] = {}
+        parameters = {x: y.parameters for x, y in graph.distributions.items() if x not in generic}
+        terms = [
+            x
+            for name, term in graph.terms.items()
+            for x in parameters.get(name) or [term]
+            if noises
+        ]
+        while outputs := [
+            node.outputs[0]
+            for node in toposort(terms)
+            if node not in tried and may_recur(node, inspector)
+        ]:
+            tried.add(outputs[0].owner)
+            # A trend's own noise comes before the slope that it sums.
+            names = {self.variables[x]: x for x in sorted(noises, key=self.tied.__contains__)}
+            if found := inverted(outputs[0], names, inspector):
+                name = names[next(iter(found.replaced))]
+                log_scales = pt.broadcast_to(found.log_scales, self.blocks[name].shape)
+                series, log_scales = inspector.tidy([found.of_noise, log_scales], dict(originals))
+                self._from_values[name] = originals[found.series] = series
+                self.variables[name] = found.series
+                self._log_jacobians.append(log_scales)
+                log_jacobians[name] = log_jacobians.get(name, 0) + log_scales.sum()
+                self._inversions.append(found.replaced)
+                self.tied.add(name)
+                self.standardised.add(name)
+                terms = inspector.tidy(terms, found.replaced)
+        return log_jacobians
 
     def _add(self, name: str) -> None:
-        graph, block = self._graph, self.blocks[name]
-        value = self.variables[name] = graph.values[name]
+        graph, block, value = self._graph, self.blocks[name], self._graph.values[name]
         kind, parameters = graph.distributions[name]
         if graph.transform(name) != (_NORMAL_UNDER | _CONCENTRATED_UNDER).get(kind, ""):
             kind = ""
@@ -144,12 +221,28 @@ class Coordinates:
         is_fixed = not any(map(graph.inspector.roots, parameters))
         if any(map(graph.inspector.shape_setters, parameters)):
             kind = ""
+        term, change = graph.terms[name], None
+        may_tie = name not in self.untied and not graph.transform(name)
+        if may_tie and kind == "multivariate_normal":
+            least = SMALL_ORDER if is_fixed else _FEW_CORRELATED
+            if block.shape[-1] >= least and (pencil := read_pencil(parameters[1], graph.inspector)):
+                if precision := pencil.as_sparse_precision():
+                    kind, term = "", precision.log_density(value - parameters[0])
+                elif rotation := pencil.rotation():
+                    change = _rotated(parameters[0], *rotation)
+                    self.rotated[name] = rotation[1]
+        if kind == "multivariate_normal" and not (change or is_fixed):
+            check_order(f"'{name}'", block.shape[-1], MOST_SAMPLED_ORDER)
+        is_joint = graph.inspector.size(term) * FEWEST_TIED <= graph.inspector.size(value)
 
-        if kind == "normal" and is_fixed:
+        if may_tie and is_joint and kind not in ("multivariate_normal", "normal", "flat"):
+            self.tied.add(name)
+            (self.terms[name],) = self.rewrite(graph.inspector.tidy([term], {}))
+        elif kind == "normal" and is_fixed:
             mean, sigma = (np.broadcast_to(constant(x), block.shape).ravel() for x in parameters)
             self.prior_mean[block.span] = mean
             self.prior_precision[block.span] = sigma.astype(float) ** -2
-        elif (change := self._standardisation(value, kind, parameters)) is not None:
+        elif change := change or self._standardisation(value, kind, parameters):
             z = self.variables[name] = value.type(name)
             self._from_values[name] = change.from_value(value)
             graph.inspector.point[z] = np.zeros(block.shape, dtype=value.dtype)
@@ -195,8 +288,8 @@ class Coordinates:
         return pt.sum([term.sum() for term in terms])
 
     def is_signed(self, name: str) -> bool:
-        """Whether the variable is a coefficient, as a Normal, flat or standardised one is."""
-        return name not in self.terms or name in self.standardised
+        """Whether the variable is a coefficient, as a Normal, flat, tied or standardised one is."""
+        return name not in self.terms or name in self.standardised or name in self.tied
 
     def given_values(self, point: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """The part of a PyMC point that other steps sample."""
@@ -251,5 +344,5 @@ class Coordinates:
 
     @cached_property
     def _restore(self) -> BatchEvaluator:
-        restored = [self._replaced[self._graph.values[name]] for name in self._from_values]
+        restored = self.rewrite([self._graph.values[name] for name in self._from_values])
         return BatchEvaluator(list(self.variables.values()), list(self.given.values()), restored)

@@ -9,7 +9,7 @@ from pytensor.graph.basic import Variable
 
 from pymc_biwls.recognize.forms import ONE, Term, split
 from pymc_biwls.recognize.quantities import Quantities
-from pymc_biwls.regression import Effects
+from pymc_biwls.regression import Effects, Entries
 
 
 class Values(NamedTuple):
@@ -19,6 +19,8 @@ class Values(NamedTuple):
     effects: Effects
     drivers: np.ndarray
     is_linear: bool
+    precision: Entries
+    sums: Entries
 
 
 class EffectFinder:
@@ -26,6 +28,8 @@ class EffectFinder:
 
     `mixing` goes from atoms without bundles to the multipliers. `leaf_inputs` holds the coordinates
     on which each leaf depends. Without `with_effects`, every scaled coefficient is a product.
+    The coordinates in `ties` become effects where they can, if they are `may_join`, and the rest
+    become hyperparameters.
     """
 
     def __init__(
@@ -35,12 +39,16 @@ class EffectFinder:
         leaf_inputs: dict[Variable, np.ndarray],
         block_size: np.ndarray,
         with_effects: bool,
+        ties: tuple[Entries, Entries],
+        may_join: np.ndarray,
+        in_fields: np.ndarray,
     ) -> None:
         self._quantities, self._leaf_inputs = quantities, leaf_inputs
         self._matrix, self._size = mixing.matrix, quantities.coordinates
         self._factor, self._base = split(mixing.atoms)
         # Arrays over the coordinates start with an entry for the quantity 1.
-        self._is_free = np.append(False, with_effects & ~self._reached(self._factor)[1])
+        factors = np.concatenate([self._factor, *(x.factor for x in ties)])
+        self._is_free = np.append(False, with_effects & ~self._reached(factors)[1])
         atom_counts = np.bincount(self._base, minlength=self._size + 1)
         self._is_scaled = np.zeros(self._size + 1, dtype=bool)
         self._is_scaled[self._base[self._factor != ONE]] = True
@@ -48,6 +56,26 @@ class EffectFinder:
         self._order = np.lexsort((-atom_counts[1:], block_size)) + 1
         self._own_atom, self._owner = self._match(atom_counts)
         self._is_effect = self._is_scaled & (self._own_atom >= 0)
+        is_tied = np.append(False, in_fields)
+        is_tied[ties[0].row] = is_tied[ties[1].column] = True
+        has_room = self._is_free & ((self._own_atom >= 0) | (atom_counts == 0))
+        self._is_effect |= is_tied & has_room & np.append(False, may_join)
+        self._ties = [
+            self._over_effects(ties[0].take(self._is_effect[ties[0].row])),
+            self._over_effects(ties[1]),
+        ]
+
+    def _over_effects(self, entries: Entries) -> Entries:
+        """Any other coordinate in a column becomes a part of the factor."""
+        other = np.where(self._is_effect[entries.column], ONE, entries.column)
+        factor = self._quantities.times(entries.factor, other)
+        return entries._replace(column=entries.column - other, factor=factor)
+
+    def hyperparameters(self, span: slice) -> np.ndarray:
+        """The coordinates on which the prior and the scale of some effects depend."""
+        members = np.arange(self._size + 1)[1:][span]
+        factors = self._ties[0].factor[np.isin(self._ties[0].row, members)]
+        return self._reached(np.append(factors, self._factor[np.isin(self._base, members)]))[1]
 
     def _match(self, atom_counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each coordinate's own atom, and for each other atom the effect that it links to.
@@ -101,7 +129,10 @@ class EffectFinder:
         quantity = self._base.copy()
         quantity[~in_effect] = quantities.times(self._factor[~in_effect], self._base[~in_effect])
         curved = quantity[~in_effect & (self._factor != ONE)]
-        reached, drivers = self._reached(np.append(curved, self._factor[in_effect]))
+        tie_factors = [entries.factor for entries in self._ties]
+        reached, drivers = self._reached(
+            np.concatenate([curved, self._factor[in_effect], *tie_factors])
+        )
 
         reached[: size + 1] = True
         position = np.cumsum(reached) - 1
@@ -121,13 +152,16 @@ class EffectFinder:
             for leaf, numbers in quantities.leaves.items()
             if reached[numbers].any()
         }
+        precision, sums = self._ties
         return Values(
             sp.csr_array(self._matrix @ to_values),
             leaves,
             position[np.array(products, dtype=int).reshape(-1, 3)],
             self._effects(position),
             np.flatnonzero(drivers),
-            is_linear=not self._reached(curved)[1].any(),
+            not self._reached(curved)[1].any(),
+            Entries(*(position[x] for x in precision[:3]), precision.weight),
+            Entries(sums.row, position[sums.column], position[sums.factor], sums.weight),
         )
 
     def _effects(self, position: np.ndarray) -> Effects:
@@ -139,7 +173,7 @@ class EffectFinder:
         links = links[np.argsort(rank[self._owner[links]], kind="stable")]
         return Effects(
             coordinate=effects - 1,
-            scale=position[self._factor[own]],
+            scale=position[np.where(own >= 0, self._factor[own], ONE)],
             link_start=np.searchsorted(rank[self._owner[links]], np.arange(len(effects) + 1)),
             link_scale=position[self._factor[links]],
             link_source=self._base[links] - 1,

@@ -1,6 +1,7 @@
 """Tidying and inspecting the graphs of a model."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -130,6 +131,9 @@ class Inspector:
         if kind in ops.COMPOUNDS and hasattr(node.op, "inner_outputs"):
             inner = dict(zip(node.op.inner_inputs, inputs, strict=True))
             return self.tidy(node.op.inner_outputs, inner)
+        if kind is ops.Split and self.roots(inputs[0]) and not self.roots(inputs[1]):
+            edges = pairwise(np.append(0, evaluate(inputs[1:])[0]).cumsum().tolist())
+            return [inputs[0][(slice(None),) * node.op.axis + (slice(*x),)] for x in edges]
         if kind is ops.Sum and (product := self._as_matrix_product(node, inputs[0])) is not None:
             return [product]
         return copied(node, inputs)

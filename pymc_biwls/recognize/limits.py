@@ -7,19 +7,39 @@ import psutil
 from pytensor.graph.traversal import toposort
 
 from pymc_biwls.compat import ops
-from pymc_biwls.errors import UnsupportedModelError, too_wide
+from pymc_biwls.errors import USE_NUTS, UnsupportedModelError, too_wide
 from pymc_biwls.evaluation import constant, operation
 from pymc_biwls.recognize.inspection import data_in
 from pymc_biwls.recognize.model_graph import ModelGraph
 from pymc_biwls.regression import MAX_DENSE_COEFFICIENTS
 
+# Of a dense covariance that is factored for each gradient, and of one that is decomposed once
+MOST_SAMPLED_ORDER, MOST_FIXED_ORDER = 1000, 5000
+
+
+def check_order(owner: str, order: int, limit: int) -> None:
+    if order > limit:
+        raise UnsupportedModelError(
+            f"The covariance of {owner} is dense, of order {order:,}, and the limit is {limit:,}. "
+            f"Use pm.gp.HSGP, or a sparse prior such as pm.AR or pm.ICAR, or: {USE_NUTS}"
+        )
+
 
 def check_size(graph: ModelGraph, sampled: Sequence[str]) -> None:
     """Judge by the dense matrices that multiply the `sampled` variables."""
     values = {graph.values[name] for name in sampled}
+    for name in sampled:
+        if graph.distributions[name].name == "multivariate_normal":
+            check_order(f"'{name}'", graph.values[name].type.shape[-1], MOST_FIXED_ORDER)
     needed = 0
     for name in graph.terms.keys() - graph.values.keys():
         for node in toposort([graph.terms[name]]):
+            if (
+                operation(node.outputs[0]) is ops.Cholesky
+                and graph.inspector.roots(node.out) & values
+            ):
+                order = graph.inspector.shape(node.inputs[0])[-1]
+                check_order(f"a process in '{name}'", order, MOST_SAMPLED_ORDER)
             if (
                 operation(node.outputs[0]) not in ops.DOTS
                 or not graph.inspector.roots(node.out) & values

@@ -20,6 +20,7 @@ from pymc_biwls.recognize.coordinates import Coordinates
 from pymc_biwls.recognize.forms import ONE, Form, Term, atoms_of, concatenated, split, total
 from pymc_biwls.recognize.inspection import Inspector, data_in
 from pymc_biwls.recognize.quantities import Quantities
+from pymc_biwls.regression import FEW_LINKS
 
 
 class NotLinear(Exception):
@@ -49,6 +50,10 @@ def rearranged(node: Apply, array: np.ndarray) -> np.ndarray:
     return np.asarray(perform(node, arguments)).astype(array.dtype, copy=False)
 
 
+def _is_lower_factor(node: Apply) -> bool:
+    return operation(node.outputs[0]) is ops.Cholesky and getattr(node.op, "core_op", node.op).lower
+
+
 def joined_positions(node: Apply, shapes: list[tuple[int, ...]]) -> np.ndarray:
     """For each element of a joining node's output, its position among all the inputs' elements."""
     sizes = [int(np.prod(shape)) for shape in shapes]
@@ -57,11 +62,22 @@ def joined_positions(node: Apply, shapes: list[tuple[int, ...]]) -> np.ndarray:
 
 
 class LinearReader:
-    """Reads graphs as forms, for a likelihood of `rows` rows."""
+    """Reads graphs as forms, for a likelihood of `rows` rows.
+
+    Given `subjects`, only those are coefficients, and no leaf may depend on them.
+    """
 
     def __init__(
-        self, inspector: Inspector, coordinates: Coordinates, quantities: Quantities, rows: int
+        self,
+        inspector: Inspector,
+        coordinates: Coordinates,
+        quantities: Quantities,
+        rows: int,
+        subjects: frozenset = frozenset(),
     ) -> None:
+        self.subjects = subjects
+        self._fields = {coordinates.variables[x] for x in {*coordinates.tied, *coordinates.rotated}}
+        self._spectra = coordinates.rewrite(list(coordinates.rotated.values()))
         self.inspector, self._quantities, self._rows = inspector, quantities, rows
         self.sampled = frozenset(coordinates.variables.values())
         self._forms: dict[Variable, Form | NotLinear | None] = {}
@@ -73,7 +89,7 @@ class LinearReader:
             block = coordinates.blocks[name]
             numbers = np.arange(block.span.start, block.span.stop) + 1
             self._forms[variable] = Form.of_atoms(atoms_of(ONE, numbers), block.shape)
-            if coordinates.is_signed(name):
+            if variable in subjects if subjects else coordinates.is_signed(name):
                 self._signed[variable] = frozenset([variable])
 
     def is_sampled(self, variable: Variable) -> bool:
@@ -85,7 +101,11 @@ class LinearReader:
             return Form.fixed(constant(variable))
         if not self.is_sampled(variable):
             return self._quantities.leaf(variable, self.inspector.shape(variable))
-        for node in pending_nodes([variable], self._forms):
+        nodes = pending_nodes([variable], self._forms)
+        if factors := [x.out for x in nodes if _is_lower_factor(x) and self.is_sampled(x.out)]:
+            self._forms.update((x, self._triangle(x)) for x in factors)
+            nodes = pending_nodes([variable], self._forms)  # without the covariances
+        for node in nodes:
             for output in node.outputs:
                 self._forms[output] = self._attempt(output)
         found = self._forms[variable]
@@ -146,8 +166,6 @@ class LinearReader:
             return self._switch
         if kind is ops.CumOp and node.op.mode == "add" and node.inputs[0].ndim == 1:
             return self._cumulative_sum
-        if kind is ops.Cholesky and node.op.__dict__.get("core_op", node.op).lower:
-            return self._triangle
         if kind in ops.DOTS:
             return self._dot
         rules: dict[type, Callable[[Apply], Form]] = {
@@ -159,7 +177,7 @@ class LinearReader:
             ops.Cast: lambda node: self.form(node.inputs[0]),
             ops.Mul: lambda node: self._multiply(node.out, node.inputs),
             ops.TrueDiv: lambda node: self._multiply(
-                node.out, [node.inputs[0], pt.reciprocal(node.inputs[1].astype("float64"))]
+                node.out, [node.inputs[0], self._reciprocal(node.inputs[1].astype("float64"))]
             ),
             ops.Sum: self._sum,
             ops.Join: self._join,
@@ -169,7 +187,13 @@ class LinearReader:
 
     def _leaf(self, variable: Variable) -> Form:
         node, shape = variable.owner, self.inspector.shape(variable)
-        if self._rows > 1 and any(length >= self._rows for length in shape):
+        if not self.subjects.isdisjoint(self.inspector.roots(variable)):
+            raise NotLinear(operation(variable))
+        if (
+            self._rows > 1
+            and variable not in self._spectra
+            and any(length >= self._rows for length in shape)
+        ):
             if isinstance(node.op, Elemwise) and (moved := self._before_index(node)) is not None:
                 return self.form(moved)
             sizes = (np.shape(constant(data)) for data in data_in([variable]))
@@ -195,6 +219,9 @@ class LinearReader:
         if not form.terms or not form.size:
             return form
         return replace(Form.of_atoms(self._bundle(variable), form.shape), offset=form.offset)
+
+    def _bundled_form(self, form: Form) -> Form:
+        return replace(Form.of_atoms(self._quantities.bundle(form), form.shape), offset=form.offset)
 
     def _operand(self, variable: Variable) -> Form:
         form = self.form(variable)
@@ -228,10 +255,10 @@ class LinearReader:
         index = branches[0].positions() + np.where(constant(node.inputs[0]), 0, branches[0].size)
         return concatenated(branches).take(index)
 
-    def _triangle(self, node: Apply) -> Form:
-        self._curved.add(node.out)
-        factor = self._leaf(node.out)
-        return factor.scaled(np.tri(factor.shape[-1]))
+    def _triangle(self, factor: Variable) -> Form:
+        self._curved.add(factor)
+        shape = self.inspector.shape(factor)
+        return self._quantities.leaf(factor, shape).scaled(np.tri(shape[-1]))
 
     def _cumulative_sum(self, node: Apply) -> Form:
         form = self.form(node.inputs[0])
@@ -241,6 +268,15 @@ class LinearReader:
         (summand,) = node.inputs
         axes = range(summand.ndim) if node.op.axis is None else node.op.axis
         return self.form(summand).summed(list(axes))
+
+    def _reciprocal(self, divisor: Variable) -> Variable:
+        """In a field's prior, as a leaf of its distinct elements only, which are mostly few."""
+        if not (self.subjects and self.is_sampled(divisor)) or self.inspector.size(divisor) == 1:
+            return pt.reciprocal(divisor)
+        matrix, atoms = (form := self.form(divisor)).as_term()
+        prints = matrix @ np.random.default_rng(0).uniform(1, 2, len(atoms)) + form.offset
+        _, first, kind = np.unique(prints, return_index=True, return_inverse=True)
+        return pt.reciprocal(divisor.ravel()[first])[kind.reshape(form.shape)]
 
     def _multiply(self, result: Variable, operands: list[Variable]) -> Form:
         varying = [x for x in operands if self.inspector.roots(x)]
@@ -266,7 +302,13 @@ class LinearReader:
             roots = self.inspector.roots(variable := operands[position]) & self.sampled
             return bool(self._signed.get(variable)), sum(map(self.inspector.size, roots))
 
-        first, *scales = (forms[i] for i in sorted(range(len(forms)), key=rank, reverse=True))
+        order = sorted(range(len(forms)), key=rank, reverse=True)
+        first, *scales = (forms[i] for i in order)
+        if not (self.subjects or self._fields.isdisjoint(self._signed.get(operands[order[0]], ()))):
+            # A field takes one scale, so 1 - ρ must be one number and not two.
+            for k, (scale, i) in enumerate(zip(scales, order[1:], strict=True)):
+                if scale.size == 1 and (scale.offset.any() or len(scale.terms) > 1):
+                    scales[k] = self._quantities.leaf(operands[i], scale.shape)
         return reduce(lambda form, scale: self._quantities.product(scale, form), scales, first)
 
     def _dot(self, node: Apply) -> Form:
@@ -282,7 +324,9 @@ class LinearReader:
                 product = form.scaled(
                     np.broadcast_to(fixed.offset, fixed.size).reshape(fixed.shape)
                 )
-            return product.summed([len(product.shape) - 2])
+            form = product.summed([len(product.shape) - 2])
+            # As one column for each element, a factor's entries become links between effects.
+            return self._bundled_form(form) if all(varies) and a.size > FEW_LINKS else form
 
         variable, data = (left, constant(right).T) if varies[0] else (right, constant(left))
         matrix = sp.csr_array(data, dtype=float) if sp.issparse(data) else data

@@ -18,6 +18,7 @@ from pymc_biwls.recognize.likelihoods import ShapeVaries, read_likelihood, summa
 from pymc_biwls.recognize.limits import check_size
 from pymc_biwls.recognize.linear import NotLinear, ProductOfCoefficients
 from pymc_biwls.recognize.model_graph import ModelGraph
+from pymc_biwls.recognize.quadratic import NotFields, read_ties
 from pymc_biwls.recognize.quantities import Quantities
 from pymc_biwls.recognize.ties import check_crossed_products, check_ties
 from pymc_biwls.regression import Regression
@@ -51,6 +52,8 @@ def _recognize(graph: ModelGraph, names: Collection[str] | None, with_effects: b
     check_data(graph)
     candidates = _likelihood_candidates(graph)
     unread: dict[str, str] = {}
+    generic: set[str] = set()
+    untied = set() if with_effects else set(graph.values)
     while True:
         sampled = _connected(graph, candidates, unread, left_out)
         if not sampled:
@@ -58,12 +61,27 @@ def _recognize(graph: ModelGraph, names: Collection[str] | None, with_effects: b
             free = quoted(graph.values) or "a free variable"
             reason = " ".join(reasons) or f"No observed variable or Potential depends on {free}."
             raise UnsupportedModelError(f"{reason} {USE_NUTS}")
-        coordinates = Coordinates(graph, sampled)
+        coordinates = Coordinates(graph, sampled, untied, generic)
         quantities = Quantities(len(coordinates.prior_mean))
-        readings, failures = _read_all(graph, coordinates, quantities, candidates, unread)
-        if not failures:
-            break
-        unread |= failures
+        try:
+            ties = read_ties(graph, coordinates, quantities)
+            if (
+                not (likelihoods := [name for name in candidates if name not in ties.terms])
+                and ties.fields
+            ):
+                raise NotFields(*ties.fields)
+            coordinates.tied.update(ties.fields)
+            readings, failures = _read_all(graph, coordinates, quantities, likelihoods, unread)
+            own = {*failures, *(x for x, parts in readings.items() if parts[0].family.is_generic)}
+            if coordinates.tied & coordinates.standardised and own - generic:
+                generic |= own
+                continue
+            if not failures:
+                regression = assemble(graph, coordinates, quantities, readings, ties, with_effects)
+                break
+            unread |= failures
+        except NotFields as failure:
+            untied.update(failure.args)
 
     for name in graph.values.keys() - sampled - left_out.keys():
         left_out[name] = "enters no likelihood that could be read as a regression"
@@ -71,8 +89,7 @@ def _recognize(graph: ModelGraph, names: Collection[str] | None, with_effects: b
             raise UnsupportedModelError(
                 f"'{name}' {left_out[name]}. {' '.join(unread.values())} Leave it out of vars."
             )
-    regression = assemble(graph, coordinates, quantities, readings, with_effects)
-    check_ties(graph, regression.structure, {*candidates, *coordinates.standardised})
+    check_ties(graph, regression.structure, {*candidates, *coordinates.standardised, *ties.terms})
     check_crossed_products(regression.structure)
     return Recognition(graph, coordinates, regression, left_out, unread)
 

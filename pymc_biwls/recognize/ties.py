@@ -6,11 +6,11 @@ import numpy as np
 
 from pymc_biwls.errors import USE_NUTS, UnsupportedModelError, quoted
 from pymc_biwls.evaluation import Evaluator
+from pymc_biwls.recognize.coordinates import FEWEST_TIED
 from pymc_biwls.recognize.model_graph import ModelGraph
 from pymc_biwls.regression import Structure
 
-_FEWEST_TIED = 4  # fewer elements make too short a funnel to trap a chain
-_FEWEST_CROSSED = 8  # coefficients, each under several scales, from which the same holds
+_FEWEST_CROSSED = 8  # coefficients, each under several scales, from which a chain is trapped
 
 
 def check_ties(graph: ModelGraph, structure: Structure, exempt: Collection[str]) -> None:
@@ -23,16 +23,16 @@ def check_ties(graph: ModelGraph, structure: Structure, exempt: Collection[str])
         if term_name in exempt:
             continue
         members = [name for value, name in sampled.items() if value in graph.inspector.roots(term)]
-        for name in [term_name] if term_name in graph.values else members:
+        for name in (x for x in members if x == term_name or term_name not in graph.values):
             block = structure.blocks.get(name)
-            if not block or np.prod(block.shape) < _FEWEST_TIED or graph.transform(name):
+            if not block or np.prod(block.shape) < FEWEST_TIED or graph.transform(name):
                 continue
             has_scale = len(members) > 1 or is_scaled[block.span].any()
             if has_scale and _ties_together(graph, term_name, name):
                 raise UnsupportedModelError(
-                    f"The prior of '{name}' ties its elements together under a sampled scale, as "
-                    "time series and spatial fields do, and this step would not mix on it. "
-                    f"{USE_NUTS}"
+                    f"The prior of '{name}' ties its elements together under a sampled scale. This "
+                    "step mixes on such a field only if it is Gaussian and enters the predictors "
+                    f"linearly, under one scale. {USE_NUTS}"
                 )
 
 

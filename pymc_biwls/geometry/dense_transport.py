@@ -1,0 +1,222 @@
+"""The map of `field_transport.py` for a Gaussian process, whose factors are dense.
+
+The coefficients are Λ(θ) times the effects, with Λ lower triangular. For their held weights G and
+pull t, and the prior's precision P and pull p:
+
+    LL' = P + Λ'GΛ        effects = L'⁻¹(L⁻¹(p + Λ't) + u)
+
+This never inverts a covariance, which may be nearly singular. LAPACK reads each square array here
+as its transpose, so `lift[j, i]` is Λᵢⱼ.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.extending import get_cython_function_address, intrinsic
+
+from pymc_biwls.density.leaves import Leaves
+from pymc_biwls.density.stages import Tape
+from pymc_biwls.geometry.field_transport import add, dot
+from pymc_biwls.native.routine import Routine, bind, loop
+from pymc_biwls.regression import Entries
+
+_FUNCTIONS = "blas dtrmm", "blas dtrsm", "blas dgemm", "lapack dpotrf"
+_TIMES_TRIANGLE, _OVER_TRIANGLE, _TIMES, _CHOLESKY = range(4)
+
+
+class DenseMap(NamedTuple):
+    coordinate: np.ndarray
+    lifting: Entries
+    prior: Entries
+    """Its last column is minus the pull."""
+    weights: np.ndarray
+    fixed_precision: np.ndarray
+    pull: np.ndarray
+    coupled: np.ndarray
+    centre: np.ndarray
+    coupling: np.ndarray
+    rates: np.ndarray
+    """Both are (coupled, effects): the slopes of minus the pull, and of the root of the weights."""
+
+    def routines(self, leaves: Leaves, u: np.ndarray, gradient: np.ndarray) -> list[Routine]:
+        """From the effects' `u` to the tape, from the tape to `gradient`, and back to `u`."""
+        size, names = len(u), map(str.split, _FUNCTIONS)
+        addresses = [get_cython_function_address(f"scipy.linalg.cython_{x}", y) for x, y in names]
+        letters = (np.array([ord(letter)], dtype=np.uint8) for letter in "LRNT")
+        order, status = np.array([[size], [0]], dtype=np.int32)
+        library = Library(np.array(addresses), *letters, order, status, np.ones(1), np.zeros(1))
+        work = DenseWork(*np.zeros((5, size, size)), *np.zeros((7, size)))
+        uses = (colour_dense, u), (colour_dense_back, gradient), (whiten_dense, u)
+        return [bind(function, self, library, work, leaves.tape, x) for function, x in uses]
+
+
+class Library(NamedTuple):
+    """Fortran takes every argument by its address. "L" means both left and lower."""
+
+    address: np.ndarray
+    L: np.ndarray
+    R: np.ndarray
+    N: np.ndarray
+    T: np.ndarray
+    order: np.ndarray
+    status: np.ndarray
+    one: np.ndarray
+    zero: np.ndarray
+
+
+class DenseWork(NamedTuple):
+    lift: np.ndarray
+    weighted: np.ndarray
+    """GΛ"""
+    factor: np.ndarray
+    by_precision: np.ndarray
+    by_lift: np.ndarray
+    boost: np.ndarray
+    pull: np.ndarray
+    mean: np.ndarray
+    """L⁻¹(p + Λ't), to which `white` adds u"""
+    white: np.ndarray
+    moved: np.ndarray
+    by_pull: np.ndarray
+    by_boost: np.ndarray
+
+
+@intrinsic
+def _fortran(typing_context: Any, address: Any, arrays: Any) -> tuple:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        values = (builder.extract_value(arguments[1], k) for k in range(len(arrays)))
+        data = [
+            context.make_array(x)(context, builder, y).data
+            for x, y in zip(arrays, values, strict=True)
+        ]
+        prototype = ir.FunctionType(ir.VoidType(), [pointer.type for pointer in data])
+        builder.call(builder.inttoptr(arguments[0], prototype.as_pointer()), data)
+        return context.get_dummy_value()
+
+    return numba.void(numba.int64, arrays), generate
+
+
+@loop
+def _by_triangle(
+    f: Library,
+    function: int,
+    side: np.ndarray,
+    form: np.ndarray,
+    triangle: np.ndarray,
+    x: np.ndarray,
+) -> None:
+    n = f.order
+    _fortran(f.address[function], (side, f.L, form, f.N, n, n, f.one, triangle, n, x, n))
+
+
+@loop
+def _solve_lower(factor: np.ndarray, x: np.ndarray) -> None:
+    for j in range(len(x)):
+        x[j] /= factor[j, j]
+        add(x[j + 1 :], -x[j], factor[j, j + 1 :])
+
+
+@loop
+def _solve_upper(factor: np.ndarray, x: np.ndarray) -> None:
+    for j in range(len(x) - 1, -1, -1):
+        x[j] = (x[j] - dot(x[j + 1 :], factor[j, j + 1 :])) / factor[j, j]
+
+
+@loop
+def _copy(source: np.ndarray, destination: np.ndarray) -> None:
+    for i in range(source.size):
+        destination.flat[i] = source.flat[i]
+
+
+@loop
+def _prepare(held: DenseMap, f: Library, work: DenseWork, tape: Tape) -> None:
+    """All that depends on the head alone, with the log Jacobian."""
+    lifting, prior, size = held.lifting, held.prior, len(held.pull)
+    work.boost[:] = 0.0
+    _copy(held.pull, work.pull)
+    for k, j in enumerate(held.coupled):
+        add(work.boost, tape.coordinates[j] - held.centre[k], held.rates[k])
+        add(work.pull, held.centre[k] - tape.coordinates[j], held.coupling[k])
+    for i in range(size):
+        work.boost[i] = math.exp(work.boost[i])
+        work.pull[i] *= work.boost[i]
+    for t, i in enumerate(lifting.row):
+        work.lift[lifting.column[t], i] = work.boost[i] * tape.values[lifting.factor[t]]
+
+    _copy(held.weights, work.weighted)
+    _by_triangle(f, _TIMES_TRIANGLE, f.R, f.N, work.lift, work.weighted)
+    _copy(work.weighted, work.factor)
+    _by_triangle(f, _TIMES_TRIANGLE, f.L, f.T, work.lift, work.factor)
+    for j in range(size):
+        add(work.factor[j], 1.0, held.fixed_precision[j, :size])
+        work.mean[j] = dot(work.lift[j], work.pull) - held.fixed_precision[j, size]
+    for t, i in enumerate(prior.row):
+        entry = prior.weight[t] * tape.values[prior.factor[t]]
+        if prior.column[t] < size:
+            work.factor[i, prior.column[t]] += entry
+        else:
+            work.mean[i] -= entry
+    _fortran(f.address[_CHOLESKY], (f.L, f.order, work.factor, f.order, f.status))
+    for j in range(size):
+        tape.log_f[0] -= math.log(work.factor[j, j]) if f.status[0] == 0 else math.nan
+    _solve_lower(work.factor, work.mean)
+
+
+@loop
+def colour_dense(held: DenseMap, f: Library, work: DenseWork, tape: Tape, u: np.ndarray) -> None:
+    _prepare(held, f, work, tape)
+    for i in range(len(u)):
+        work.white[i] = work.moved[i] = work.mean[i] + u[i]
+    _solve_upper(work.factor, work.moved)
+    for i, j in enumerate(held.coordinate):
+        tape.coordinates[j] = work.moved[i]
+
+
+@loop
+def whiten_dense(held: DenseMap, f: Library, work: DenseWork, tape: Tape, u: np.ndarray) -> None:
+    _prepare(held, f, work, tape)
+    for i, j in enumerate(held.coordinate):
+        work.moved[i] = tape.coordinates[j]
+    for j in range(len(u)):
+        u[j] = dot(work.factor[j, j:], work.moved[j:]) - work.mean[j]
+
+
+@loop
+def colour_dense_back(
+    held: DenseMap, f: Library, work: DenseWork, tape: Tape, gradient: np.ndarray
+) -> None:
+    """The gradient in the effects' u, and their share of that in the values and the head."""
+    lifting, prior, size, n = held.lifting, held.prior, len(gradient), f.order
+    twice, by_lift, by_right = work.by_precision, work.by_lift, work.moved
+    for i, j in enumerate(held.coordinate):
+        gradient[i] = tape.gradient[j]
+    _solve_lower(work.factor, gradient)
+    _copy(gradient, by_right)
+    _solve_upper(work.factor, by_right)
+    # Twice the derivative in LL' is L'⁻¹ML⁻¹, where M mirrors the lower triangle of L' times L's.
+    for i in range(size):
+        for j in range(i + 1):
+            twice[i, j] = twice[j, i] = -work.white[i] * gradient[j] - gradient[i] * work.mean[j]
+        twice[i, i] -= 1.0
+    _by_triangle(f, _OVER_TRIANGLE, f.L, f.T, work.factor, twice)
+    _by_triangle(f, _OVER_TRIANGLE, f.R, f.N, work.factor, twice)
+    _fortran(
+        f.address[_TIMES],
+        (f.N, f.N, n, n, n, f.one, work.weighted, n, twice, n, f.zero, by_lift, n),
+    )
+
+    for t, i in enumerate(prior.row):
+        slope = 0.5 * twice[i, prior.column[t]] if prior.column[t] < size else -by_right[i]
+        tape.adjoint[prior.factor[t]] += prior.weight[t] * slope
+    work.by_pull[:] = work.by_boost[:] = 0.0
+    for t, i in enumerate(lifting.row):
+        j = lifting.column[t]
+        slope = by_lift[j, i] + work.pull[i] * by_right[j]
+        tape.adjoint[lifting.factor[t]] += slope * work.boost[i]
+        work.by_boost[i] += (slope + work.pull[i] * by_right[j]) * work.lift[j, i]
+        work.by_pull[i] += work.lift[j, i] * by_right[j] * work.boost[i]
+    for k, j in enumerate(held.coupled):
+        tape.gradient[j] += dot(work.by_boost, held.rates[k]) - dot(work.by_pull, held.coupling[k])

@@ -1,0 +1,168 @@
+"""Turn a `cumsum`, a `scan` or a fixed factor of Normal noise into the variable itself.
+
+Each value of the series depends on all the noise before it, but the noise on a few values only.
+"""
+
+from collections.abc import Callable, Collection, Iterator
+from functools import reduce
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.replace import vectorize_graph
+from scipy.linalg import solve_triangular
+
+from pymc_biwls.compat import ops, scan_step
+from pymc_biwls.evaluation import constant, evaluate, operation
+from pymc_biwls.matrices import DENSE_SHARE
+from pymc_biwls.recognize.inspection import Inspector
+from pymc_biwls.recognize.pencils import ROUNDING, SMALL_ORDER, sparse_times
+
+_SHORTEST = 8  # steps: a shorter series is as cheap in its dense form
+_LONGEST_LEAD = 12  # steps before the noise begins
+_PROBES = 8
+
+
+class Inversion(NamedTuple):
+    """`series` is a new variable of the noise's shape: the steps that the noise drives."""
+
+    series: Variable
+    replaced: dict[Variable, Variable]
+    """The noise and the recurrence's output, as graphs over `series`."""
+    of_noise: Variable
+    """The series as a graph over the noise."""
+    log_scales: Variable
+    """Broadcast over the noise, these sum to the log Jacobian from the series to it."""
+
+
+class _Recurrence(NamedTuple):
+    axis: int
+    lead: Callable[[int], Variable | None]
+    """The first few steps, with time first."""
+    step: Callable[[Variable], Variable]
+    """From a series, with time first, to what each value would be given those before it."""
+
+
+def inverted(
+    output: Variable, noises: Collection[Variable], inspector: Inspector
+) -> Inversion | None:
+    """By the first of `noises` that has one element, times a scale, in each late step."""
+    if not (recurrence := _recurrence(output, inspector)):
+        return None
+    length, *state = inspector.shape(whole := pt.moveaxis(output, recurrence.axis, 0))
+    for noise in (x for x in noises if x in inspector.roots(output)):
+        driven, rest = divmod(inspector.size(noise), int(np.prod(state)))
+        if rest or driven < _SHORTEST or not 0 <= (lead := length - driven) <= _LONGEST_LEAD:
+            continue
+        if lead and recurrence.lead(lead) is None:
+            continue
+        shape = list(state)
+        shape.insert(recurrence.axis, driven)
+
+        def like_noise(late: Variable, noise: Variable = noise) -> Variable:
+            return pt.moveaxis(late, 0, recurrence.axis).reshape(noise.type.shape)
+
+        series = noise.type(noise.name)
+        inspector.point[series] = np.zeros(noise.type.shape, dtype=noise.dtype)
+        new = pt.moveaxis(series.reshape(shape), recurrence.axis, 0)
+        new = pt.concatenate([recurrence.lead(lead), new]) if lead else new
+        (step,) = inspector.tidy([like_noise(recurrence.step(new)[lead:])], {})
+        (scale,) = inspector.tidy([pytensor.grad(step.sum(), noise)], {})
+        silence = {noise: pt.constant(np.zeros(noise.type.shape, dtype=noise.dtype))}
+        still, quiet = inspector.tidy([step, new], silence)
+        is_linear = inspector.roots(scale).isdisjoint([noise, series])
+        if is_linear and _adds_noise(inspector, noise, scale, step - still, new - quiet):
+            factors = list(_factors(scale))
+            replaced = [
+                reduce(pt.true_div, factors, series - still),
+                pt.moveaxis(quiet, 0, recurrence.axis),
+            ]
+            replaced = inspector.tidy([x.astype(noise.dtype) for x in replaced], {})
+            log_scales = -sum(pt.log(abs(x)) for x in factors)
+            pairs = dict(zip([noise, output], replaced, strict=True))
+            return Inversion(series, pairs, like_noise(whole[lead:]), log_scales)
+    return None
+
+
+def _adds_noise(
+    inspector: Inspector, noise: Variable, scale: Variable, added: Variable, early: Variable
+) -> bool:
+    """Whether linear maps are the diagonal `scale`, which keeps its sign, and zero."""
+    rng, signs = np.random.default_rng(0), set()
+    roots = sorted(inspector.roots(added) | inspector.roots(early) | {noise}, key=str)
+    for _ in range(_PROBES):
+        point = {x: inspector.point[x] for x in roots}
+        for x in (x for x in roots if x.dtype.startswith("float")):
+            point[x] = np.asarray(point[x] + rng.uniform(-1, 1, point[x].shape), dtype=x.dtype)
+        scales, found, wrong = evaluate([scale, added, early], point)
+        slack = np.sqrt(np.finfo(found.dtype).eps) * abs(found).max()
+        if (
+            np.any(wrong)
+            or not np.all(scales)
+            or not np.allclose(found, scales * point[noise], 0, slack)
+        ):
+            return False
+        signs.add(np.sign(scales).tobytes())
+    return len(signs) == 1
+
+
+def _factors(product: Variable) -> Iterator[Variable]:
+    """Apart, so that a single scale stays a single number."""
+    if operation(product) is ops.Mul:
+        for operand in product.owner.inputs:
+            yield from _factors(operand)
+    elif operation(product) is ops.Alloc:
+        yield from _factors(product.owner.inputs[0])
+    else:
+        yield product
+
+
+def _recurrence(output: Variable, inspector: Inspector) -> _Recurrence | None:
+    node = output.owner
+    if operation(output) is ops.CumOp and node.op.mode == "add":
+        steps = pt.moveaxis(node.inputs[0], node.op.axis, 0)
+        return _Recurrence(
+            node.op.axis,
+            lambda count: pt.stack(list(accumulate(steps[k] for k in range(count)))),
+            lambda series: steps + pt.concatenate([0 * steps[:1], series[:-1]]),
+        )
+    if operation(output) is ops.Dot:
+        return _by_fixed_factor(node, inspector)
+    if operation(output) is not ops.Scan or not (scan := scan_step(node)):
+        return None
+    memory, length = -min(scan.taps.values()), inspector.shape(output)[0]
+
+    def step(series: Variable) -> Variable:
+        earlier = {x: series[memory + tap : length + tap] for x, tap in scan.taps.items()}
+        sequences = {x: outer[: length - memory] for x, outer in scan.sequences.items()}
+        later = vectorize_graph(scan.output, earlier | sequences | scan.constants)
+        return pt.concatenate([scan.initial, later])
+
+    return _Recurrence(0, lambda count: scan.initial[:count] if count <= memory else None, step)
+
+
+def _by_fixed_factor(node: Apply, inspector: Inspector) -> _Recurrence | None:
+    """A product with a Cholesky factor whose inverse is sparse, as a pedigree's is."""
+    on_right = bool(inspector.roots(node.inputs[0]))
+    noise, fixed = node.inputs if on_right else node.inputs[::-1]
+    factor = np.asarray(constant(fixed).T if on_right else constant(fixed), dtype=float)
+    if np.triu(factor, 1).any() or not np.all(factor.diagonal() > 0):
+        return None
+    inverse = solve_triangular(factor, np.eye(len(factor)), lower=True) * factor.diagonal()[:, None]
+    weights = np.tril(-inverse * (abs(inverse) > ROUNDING), -1)
+    if np.mean(weights != 0) > DENSE_SHARE / 4:
+        return None
+    noise = factor.diagonal() * (noise if on_right else noise.T)
+    axis = on_right * (noise.ndim - 1)
+    return _Recurrence(axis, lambda _: None, lambda x: (noise + sparse_times(weights, x.T)).T)
+
+
+def may_recur(node: Apply, inspector: Inspector) -> bool:
+    """Whether `inverted` is worth trying on the node's output."""
+    if (kind := operation(node.outputs[0])) is ops.Dot and node.out.ndim <= 2:
+        fixed = [x.type.shape for x in node.inputs if not inspector.roots(x) and x.ndim == 2]
+        return len(fixed) == 1 and fixed[0][0] == fixed[0][1] and (fixed[0][0] or 0) > SMALL_ORDER
+    return kind in (ops.CumOp, ops.Scan)
