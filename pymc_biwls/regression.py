@@ -10,8 +10,8 @@ values multiplied. A sparse `mixing` matrix turns values into *multipliers*, and
 a sum of columns of data, each times a multiplier.
 """
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -108,9 +108,12 @@ class Entries(NamedTuple):
     def take(self, chosen: np.ndarray) -> "Entries":
         return Entries(*(array[chosen] for array in self))
 
+    def renumbered(self, number: Callable[[np.ndarray], np.ndarray]) -> "Entries":
+        return Entries(number(self.row), number(self.column), number(self.factor), self.weight)
+
 
 def stacked(parts: Sequence[Entries]) -> Entries:
-    nothing = Entries(*np.zeros((3, 0), dtype=int), np.zeros(0))
+    nothing = [*np.zeros((3, 0), dtype=int), np.zeros(0)]
     return Entries(*map(np.concatenate, zip(nothing, *parts, strict=True)))
 
 
@@ -157,6 +160,18 @@ class Structure:
         """Whether some effects have a scale, or a field a hyperparameter, that varies."""
         has_hyperparameters = self.fields is not None and any(self.fields.hyperparameters.values())
         return has_hyperparameters or bool((self.effects.scale != self.size).any())
+
+    def with_effects(self, new: np.ndarray) -> "Structure":
+        """With some more of the head as effects, whose scale is 1."""
+        coordinate = np.append(self.effects.coordinate, new)
+        order = np.argsort(variable_sizes(self.blocks)[coordinate], kind="stable")
+        links = np.append(np.diff(self.effects.link_start), np.zeros_like(new))[order]
+        effects = self.effects._replace(
+            coordinate=coordinate[order],
+            scale=np.append(self.effects.scale, np.full_like(new, self.size))[order],
+            link_start=np.append(0, links.cumsum()),
+        )
+        return replace(self, effects=effects, head=np.setdiff1d(self.head, new))
 
     def mask(self, names: Iterable[str]) -> np.ndarray:
         """Of the coordinates of some variables."""

@@ -38,9 +38,12 @@ def transport(posterior: Posterior, metric: Metric, u: Variable) -> tuple[Variab
 
     values = _values(posterior, x)
     if isinstance(held, FieldMap | DenseMap):
-        deviation = x[(own := getattr(held, "assembly", held)).coupled] - own.centre
-        form = _sparse_field if isinstance(held, FieldMap) else _dense_field
-        z, log_jacobian = _coloured(*form(held, values, deviation), u[len(head) :])
+        field = (
+            _sparse_field(held, values, x)
+            if isinstance(held, FieldMap)
+            else _dense_field(held, values, x)
+        )
+        z, log_jacobian = _coloured(u[len(head) :], *field)
         return x[held.coordinate.astype(int)].set(z), metric.root.log_determinant + log_jacobian
     sigma, owners = values[effects.scale], np.repeat(range(count), np.diff(effects.link_start))
     links = pt.zeros((count, structure.size))[owners, effects.link_source]
@@ -58,9 +61,10 @@ def transport(posterior: Posterior, metric: Metric, u: Variable) -> tuple[Variab
     return x[effects.coordinate].set(z), metric.root.log_determinant - pt.log(precision).sum() / 2
 
 
-def _sparse_field(held: FieldMap, values: Variable, deviation: Variable) -> tuple:
+def _sparse_field(held: FieldMap, values: Variable, x: Variable) -> tuple:
     """The arguments of `_coloured`, if the factor drops no entries."""
     own, size, entries = held.assembly, len(held.anchor), len(held.column)
+    deviation = x[own.coupled] - own.centre
     factors = values[own.source] * pt.exp(pt.dot(own.rates, deviation))
     shape = len(own.pairs), entries + (len(held.sums) + 1) * size
     numbers = pt.dot(
@@ -73,7 +77,8 @@ def _sparse_field(held: FieldMap, values: Variable, deviation: Variable) -> tupl
     return upper + pt.triu(upper, 1).T, held.sums, held.anchor, slope
 
 
-def _dense_field(held: DenseMap, values: Variable, deviation: Variable) -> tuple:
+def _dense_field(held: DenseMap, values: Variable, x: Variable) -> tuple:
+    deviation = x[held.coupled] - held.centre
     size, boost = len(held.pull), pt.exp(pt.dot(deviation, held.rates))
     lifting, prior = (
         pt.zeros((size, size + 1))[row.astype(int), column.astype(int)].inc(
@@ -86,7 +91,7 @@ def _dense_field(held: DenseMap, values: Variable, deviation: Variable) -> tuple
     return prior[:, :size] + lifting.T @ held.weights @ lifting, (), 0.0, slope
 
 
-def _coloured(precision: Variable, sums: Any, anchor: Any, slope: Variable, u: Variable) -> tuple:
+def _coloured(u: Variable, precision: Variable, sums: Any, anchor: Any, slope: Variable) -> tuple:
     """A draw from the Gaussian with this slope at the anchor, and the log Jacobian from u."""
     factor = pt.linalg.cholesky(precision)
     root, log_jacobian = pt.linalg.inv(factor).T, -pt.log(pt.diagonal(factor)).sum()

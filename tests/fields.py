@@ -1,4 +1,4 @@
-"""Each kind of field, as a term of 24 rows. Scales are `exp` of Normals, so no value is transformed."""
+"""Each kind of field, as a term of 24 rows. No variable has a transform."""
 
 import numpy as np
 import pymc as pm

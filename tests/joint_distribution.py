@@ -5,11 +5,11 @@ posterior. Valid transitions keep them so, and every statistic of the pair keeps
 """
 
 import numpy as np
-import pymc as pm
 
 from pymc_biwls.chain import Chain
 from pymc_biwls.mcmc.held import Scheme
 from pymc_biwls.posterior import Options, Posterior
+from tests.prior_draws import prior_draws
 
 STEPS = 6
 
@@ -21,9 +21,7 @@ def largest_z(model, replications, proposal="auto", seed=0):
     """
     rng = np.random.default_rng(seed)
     names = [rv.name for rv in model.free_RVs]
-    prior = pm.draw(
-        [*model.free_RVs, model["y"]], replications, random_seed=rng, mode="FAST_COMPILE"
-    )
+    prior = prior_draws(model, replications, rng)
     changes = []
     for *parameters, outcomes in zip(*prior, strict=True):
         model.set_data("observed", outcomes)

@@ -9,8 +9,8 @@ from scipy.special import logsumexp
 from pymc_biwls import BIWLSMetropolis, ImproperPosteriorError, UnsupportedModelError, explain
 from pymc_biwls.benchmark import fields as cases
 from pymc_biwls.chain import Chain
+from pymc_biwls.density import field_layout
 from pymc_biwls.density.density import Density
-from pymc_biwls.geometry import field_fitting
 from pymc_biwls.geometry.whitening import Whitened
 from pymc_biwls.recognize.reader import recognize
 from tests.checks import (
@@ -83,8 +83,8 @@ def test_local_level_matches_quadrature(centred, fit):
 
 
 def test_a_factor_that_drops_entries_still_gives_exact_draws(monkeypatch):
-    monkeypatch.setattr(field_fitting, "_FREE_WORK", 90)
-    monkeypatch.setattr(field_fitting, "_WORK_FOR_AN_EFFECT", 0)
+    monkeypatch.setattr(field_layout, "_FREE_WORK", 60)
+    monkeypatch.setattr(field_layout, "_WORK_FOR_AN_EFFECT", 0)
     model = field_model("BYM2")
     dropped = assert_read_exactly(model).modes[0].metric.conditionals
     rough = through_sample(model, 4000).posterior["log_scale"]

@@ -8,10 +8,11 @@ import pytest
 from pymc_biwls.geometry.whitening import Whitening
 from pymc_biwls.native.routine import bind, in_order, loop
 from tests.checks import Z_LIMIT
+from tests.fields import field_model
 from tests.joint_distribution import largest_z
 from tests.likelihoods import LIKELIHOODS, small_model
 
-REPLICATIONS = 150
+REPLICATIONS, FIELD_REPLICATIONS = 150, 80
 
 
 def mixed_model():
@@ -35,12 +36,27 @@ def test_scale_move():
     assert largest_z(mixed_model(), REPLICATIONS) < Z_LIMIT
 
 
+KINDS_OF_FIELD = [
+    *("AR(2) with a constant", "batched AR", "random walk", "cumsum", "scan", "second differences"),
+    *("BYM2", "islands", "CAR", "Leroux", "pedigree", "two covariances", "process"),
+]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(x, marks=() if x == "cumsum" else pytest.mark.long) for x in KINDS_OF_FIELD],
+)
+def test_every_kind_of_field(name):
+    assert largest_z(field_model(name), FIELD_REPLICATIONS) < Z_LIMIT
+
+
 @loop
 def forget_jacobian(log_f):
     log_f[0] = 0.0
 
 
-def test_scale_move_fails_without_its_determinant(monkeypatch):
+@pytest.mark.parametrize("has_field", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_scale_move_fails_without_its_determinant(has_field, monkeypatch):
     build = Whitening.__init__
 
     def without_determinant(self, metric, leaves):
@@ -48,4 +64,5 @@ def test_scale_move_fails_without_its_determinant(monkeypatch):
         self.forward = in_order([self.forward, bind(forget_jacobian, leaves.tape.log_f)])
 
     monkeypatch.setattr(Whitening, "__init__", without_determinant)
-    assert largest_z(mixed_model(), REPLICATIONS) > Z_LIMIT
+    model = field_model("random walk") if has_field else mixed_model()
+    assert largest_z(model, FIELD_REPLICATIONS if has_field else REPLICATIONS) > Z_LIMIT

@@ -2,6 +2,7 @@
 
 import _thread
 import logging
+import signal
 import subprocess
 import sys
 import threading
@@ -80,6 +81,7 @@ def test_ctrl_c_stops_a_warm_up_inside_compiled_code(fit, monkeypatch):
         return advance(chain, draws)
 
     monkeypatch.setattr(HeldWalk, "advance", endless)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # which a background job lacks
     with pytest.raises((KeyboardInterrupt, ValueError)):
         fit(model, chains=1)
     assert not finished

@@ -207,7 +207,7 @@ def _penalised_spline() -> pm.Model:
 
 
 def crossed(rows: int = 200_000) -> pm.Model:
-    """Simulated binary outcomes, with ten for each level of one factor and forty for the other's."""
+    """Simulated binary outcomes: ten for each person, and forty for each item."""
     rng = np.random.default_rng(0)
     levels = {"person": rows // 10, "item": rows // 40}
     index = {name: rng.integers(count, size=rows) for name, count in levels.items()}

@@ -102,7 +102,7 @@ def scan_step(node: Apply) -> ScanStep | None:
     lags = [*op.info.mit_sot_in_slices, *op.info.sit_sot_in_slices]
     if len(node.outputs) != 1 or len(lags) != 1 or op.info.as_while:
         return None
-    (buffer,) = [*op.outer_mitsot(outer), *op.outer_sitsot(outer)]
+    buffer = (op.outer_mitsot(outer) or op.outer_sitsot(outer))[0]
     if not (buffer.owner and isinstance(buffer.owner.op, IncSubtensor)):
         return None
     return ScanStep(

@@ -128,6 +128,13 @@ class Design:
                         blocks[count + one, count + other] = weighted @ self._compact[other]
         return symmetric(blocks, [*self.dense_start[:-1], *self.sparse_start])
 
+    def plain_gram(self, crossed: bool = False) -> Matrix:
+        """With one weight, in sum 1, on each row's predictors and, if `crossed`, their pairs."""
+        weights = (
+            np.array([[crossed or k == m] for k, m in weight_pairs(len(self.sparse))]) / self.rows
+        )
+        return self.gram(np.broadcast_to(weights, (len(self.dense), len(weights), BLOCK)))
+
     @cached_property
     def _compact(self) -> list[Matrix]:
         return list(map(compact, self.sparse))

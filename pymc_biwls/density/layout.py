@@ -1,31 +1,27 @@
 """Lay a regression out for speed. Nothing here changes its density."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
 
 from pymc_biwls.density.design import Design
+from pymc_biwls.density.field_layout import FieldLayout, lay_out_fields
 from pymc_biwls.density.least_squares import compressed
 from pymc_biwls.density.sparsity import stored_for_speed
 from pymc_biwls.errors import too_wide
 from pymc_biwls.families.base import Family
-from pymc_biwls.matrices import is_small
+from pymc_biwls.matrices import block_diagonal, is_small
 from pymc_biwls.native.user_code import UserCode
 from pymc_biwls.regression import (
     MAX_DENSE_COEFFICIENTS,
     Regression,
     Structure,
-    coordinates_in,
     variable_sizes,
 )
 from pymc_biwls.sparse_cholesky import Sparse, for_routines
 
 _EFFECT_WORK, _FIELD_WORK = 100, 400  # of an effect's sweeps there and back, in dense entries
-# Each coefficient in a field's factor is a full row of it: a few are cheap, and more cost their square.
-_FEW_FULL_ROWS, _FULL_ROW_WORK = 4, 3_000
-_MOST_DISPERSIONS = 32  # each takes a pass whenever the metric is fitted
 
 
 class Part(NamedTuple):
@@ -45,10 +41,14 @@ class Layout(NamedTuple):
     """From the values to the multipliers of all designs' columns, in their order."""
     products: tuple[Sparse, Sparse, Sparse]
     """For routines: `mixing`, its transpose, and the Normal prior's precision."""
-    dispersions: np.ndarray
-    """With fields, the head coordinates in predictors that have no effects."""
+    fields: FieldLayout | None
     leaf_code: list[UserCode]
     term_code: list[UserCode]
+
+    @property
+    def dispersions(self) -> np.ndarray:
+        """The head coordinates that the fields' weights follow."""
+        return self.fields.dispersions if self.fields else self.structure.head[:0]
 
     @property
     def work(self) -> int:
@@ -80,16 +80,20 @@ def lay_out(regression: Regression, with_effects: bool = True) -> Layout:
         order += [*own, *(x.sparse_multipliers for x in predictors)]
     if with_effects and not is_small(len(structure.head), len(structure.head)):
         structure = _with_sparse_effects(structure, mixing[np.concatenate(dense)].indices)
-    dispersions = structure.head[:0]
+    uses, mixing, fields = (
+        [mixing[x].indices for x in multipliers if structure.fields],
+        mixing[np.concatenate(order)],
+        None,
+    )
     if structure.fields:
-        structure, dispersions = _around_fields(structure, [mixing[x].indices for x in multipliers])
+        gram = abs(block_diagonal([part.design.plain_gram(crossed=True) for part in parts]))
+        structure, fields = lay_out_fields(structure, uses, abs(mixing.T) @ gram @ abs(mixing))
     if len(structure.head) > MAX_DENSE_COEFFICIENTS:
         raise too_wide(parts[0].name, len(structure.head), MAX_DENSE_COEFFICIENTS)
     leaves, terms = [leaf for leaf, _ in structure.leaves], structure.priors.other_terms
     code = ([UserCode(*piece) for piece in pieces] for pieces in (leaves, terms))
-    mixing = mixing[np.concatenate(order)]
     there, back, prior = map(for_routines, (mixing, mixing.T.tocsr(), structure.priors.precision))
-    return Layout(structure, parts, mixing, (there, back, prior), dispersions, *code)
+    return Layout(structure, parts, mixing, (there, back, prior), fields, *code)
 
 
 def _with_sparse_effects(structure: Structure, in_dense_columns: np.ndarray) -> Structure:
@@ -97,39 +101,4 @@ def _with_sparse_effects(structure: Structure, in_dense_columns: np.ndarray) -> 
     sizes = variable_sizes(structure.blocks)
     stays = np.concatenate([in_dense_columns, structure.drivers, structure.products.ravel()])
     new = np.setdiff1d(structure.head, stays)
-    return _with_effects(structure, new[[not is_small(size, size) for size in sizes[new].tolist()]])
-
-
-def _around_fields(structure: Structure, uses: list[np.ndarray]) -> tuple[Structure, np.ndarray]:
-    """Add coefficients to the fields' factor, and find the dispersions, given each predictor's values.
-
-    An intercept's or a trend's sd changes with the hyperparameters, which the head cannot follow.
-    """
-    beside, apart = np.zeros((2, max(x.max(initial=structure.size) for x in uses) + 1), dtype=bool)
-    for used in uses:
-        (beside if np.isin(used, structure.effects.coordinate).any() else apart)[used] = True
-    leaves = [leaf for leaf, span in structure.leaves if apart[span].any()]
-    dispersions = np.union1d(
-        coordinates_in(structure.blocks, leaves), np.flatnonzero(apart & ~beside)
-    )
-    dispersions = np.intersect1d(dispersions, structure.head)[:_MOST_DISPERSIONS]
-
-    with_terms = coordinates_in(structure.blocks, structure.priors.other_terms)
-    stays = np.concatenate([with_terms, structure.drivers, structure.products.ravel()])
-    new = np.setdiff1d(structure.head[beside[structure.head]], stays)
-    new = new[np.argsort(variable_sizes(structure.blocks)[new], kind="stable")]
-    room = np.sqrt(2 * _FULL_ROW_WORK / len(structure.effects.coordinate))
-    return _with_effects(structure, new[: max(_FEW_FULL_ROWS, int(room))]), dispersions
-
-
-def _with_effects(structure: Structure, new: np.ndarray) -> Structure:
-    sizes, effects = variable_sizes(structure.blocks), structure.effects
-    coordinate = np.append(effects.coordinate, new)
-    order = np.argsort(sizes[coordinate], kind="stable")
-    links = np.append(np.diff(effects.link_start), np.zeros_like(new))[order]
-    effects = effects._replace(
-        coordinate=coordinate[order],
-        scale=np.append(effects.scale, np.full_like(new, structure.size))[order],
-        link_start=np.append(0, links.cumsum()),
-    )
-    return replace(structure, effects=effects, head=np.setdiff1d(structure.head, new))
+    return structure.with_effects(new[[not is_small(size, size) for size in sizes[new].tolist()]])

@@ -32,8 +32,6 @@ class Curvature:
             fields.hyperparameters if (fields := self.structure.fields) else ()
         )
         self._effects_with_terms = (has_term & ~in_fields)[effects]
-        self.elimination: np.ndarray | None = None
-        """The order in which a model with fields factors its effects, once that is known."""
 
     def value_jacobian(self, coordinates: np.ndarray) -> np.ndarray:
         """(values, drivers): the slopes of leaves and products, by central differences."""

@@ -47,7 +47,9 @@ class DenseMap(NamedTuple):
         addresses = [get_cython_function_address(f"scipy.linalg.cython_{x}", y) for x, y in names]
         letters = (np.array([ord(letter)], dtype=np.uint8) for letter in "LRNT")
         order, status = np.array([[size], [0]], dtype=np.int32)
-        library = Library(np.array(addresses), *letters, order, status, np.ones(1), np.zeros(1))
+        library = Library._make(
+            [np.array(addresses), *letters, order, status, np.ones(1), np.zeros(1)]
+        )
         work = DenseWork(*np.zeros((5, size, size)), *np.zeros((7, size)))
         uses = (colour_dense, u), (colour_dense_back, gradient), (whiten_dense, u)
         return [bind(function, self, library, work, leaves.tape, x) for function, x in uses]

@@ -1,5 +1,7 @@
 """Fit the map of a model's fields to their working Gaussian: sparse, or for a process dense."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import scipy.sparse as sp
@@ -9,16 +11,11 @@ from pymc_biwls.geometry.dense_transport import DenseMap
 from pymc_biwls.geometry.field_transport import Assembly, FieldMap
 from pymc_biwls.geometry.working_effects import WorkingEffects
 from pymc_biwls.matrices import dense, root_of_inverse
-from pymc_biwls.regression import Entries
 from pymc_biwls.sparse_cholesky import (
     Cholesky,
     conjugate_gradients,
-    fill_reducing_order,
     for_routines,
 )
-
-# Multiply-adds in a factorisation. Beyond these, entries cost more than the sub-steps they save.
-_FREE_WORK, _WORK_FOR_AN_EFFECT = 100_000, 40
 
 
 def fit_dense(
@@ -34,7 +31,9 @@ def fit_dense(
     root = root_of_inverse(precision[:, :size] + lifted.T @ gram @ lifted)
     taken = working.coupling.T @ lifted @ root.matrix
     slopes = (np.ascontiguousarray(x.T[coupled]) for x in (working.coupling, working.rates / 2))
-    lifting, prior = (Entries(*map(np.uint64, x[:3]), x.weight) for x in (working.lifting, prior))
+    lifting, prior = (
+        x.renumbered(partial(np.asarray, dtype=np.uint64)) for x in (working.lifting, prior)
+    )
     parts = working.coordinate, lifting, prior, gram, fixed, working.pull
     return DenseMap(*parts, head[coupled], here[head[coupled]], *slopes), taken @ taken.T
 
@@ -43,10 +42,9 @@ def fit_sparse(
     curvature: Curvature, working: WorkingEffects, here: np.ndarray
 ) -> tuple[FieldMap, np.ndarray]:
     """The same for a sparse precision."""
-    if curvature.elimination is None:
-        curvature.elimination = fill_reducing_order(_precision(working, _entry_weights(working)))
-    order, structure = curvature.elimination, curvature.structure
-    factored = _Factored(working := working.in_order(order), structure.size)
+    assert curvature.density.layout.fields is not None
+    (_, order, budget), structure = curvature.density.layout.fields, curvature.structure
+    factored = _Factored(working := working.in_order(order), structure.size, budget)
     lifted, x = working.lifted(), here[working.coordinate]
     coupling = lifted.T @ working.coupling
     coupled = np.flatnonzero(coupling.any(axis=0) | working.rates.any(axis=0))
@@ -97,13 +95,13 @@ def _precision(working: WorkingEffects, weights: sp.coo_array) -> sp.csr_array:
 
 
 class _Factored:
-    """The factor at the present values, whose pattern then serves for all. `one` is the 1's value."""
+    """The factor at the present values, whose pattern serves for all. The 1 is value `one`."""
 
-    def __init__(self, working: WorkingEffects, one: int) -> None:
+    def __init__(self, working: WorkingEffects, one: int, budget: float) -> None:
         self._working, self._one, self._size = working, one, len(working.coordinate)
         self._weights = _entry_weights(working)
         self._matrix = _precision(working, self._weights)
-        self.cholesky = Cholesky(self._matrix, _FREE_WORK + _WORK_FOR_AN_EFFECT * self._size)
+        self.cholesky = Cholesky(self._matrix, budget)
         self._row = np.repeat(np.arange(self._size), np.diff(self.cholesky.upper.indptr))
         self._keys = self._row * self._size + self.cholesky.upper.indices
 
@@ -146,7 +144,8 @@ class _Factored:
         # A factor's key holds its value's position, and its row of rates: none, half or whole.
         rates, kind = np.unique(rates, axis=0, return_inverse=True)
         rates = np.vstack([np.zeros(rates.shape[1]), rates / 2, rates])
-        plain, ties, one = (x * len(rates) for x in (lifting.factor, prior.factor, self._one))
+        plain, ties = lifting.factor * len(rates), prior.factor * len(rates)
+        one = self._one * len(rates)
         half = plain + 1 + kind[lifting.column]
         whole = half + len(rates) // 2
         pull = len(self._keys) + len(working.sums) * self._size

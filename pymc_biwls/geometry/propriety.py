@@ -7,12 +7,11 @@ import scipy.linalg
 import scipy.sparse as sp
 
 from pymc_biwls.density.density import Density
-from pymc_biwls.density.design import BLOCK, Design, weight_pairs
 from pymc_biwls.errors import ImproperPosteriorError, listed
 from pymc_biwls.geometry.curvature import Curvature
 from pymc_biwls.geometry.mode import Mode, climb
 from pymc_biwls.geometry.whitening import Whitened
-from pymc_biwls.matrices import Matrix, block_diagonal, dense
+from pymc_biwls.matrices import block_diagonal, dense
 from pymc_biwls.regression import MAX_DENSE_COEFFICIENTS
 
 _TIGHT = 1e-9  # a climb this close drives separated rows' weights to nearly zero
@@ -108,7 +107,7 @@ def _weak_directions(
     with no reference class, a direction changes predictors but meets almost no weight.
     """
     density, structure = curvature.density, curvature.structure
-    grams = [block_diagonal([_plain_gram(part.design) for part in density.layout.parts])]
+    grams = [block_diagonal([part.design.plain_gram() for part in density.layout.parts])]
     grams.append(density.working_model([mode.coordinates]).gram)
     head_mixing = curvature.head_mixing(curvature.value_jacobian(mode.coordinates))
     mixing = sp.hstack([sp.csr_array(head_mixing), sp.csr_array(curvature.effect_mixing)], "csr")
@@ -140,9 +139,3 @@ def _weak_directions(
         is_level = _rise(density, mode, backwards) > -_NO_FALL
         reason = "the data tell only their differences, as in a softmax with no reference class"
         yield reason if is_level else _SEPARATED, step, lengths
-
-
-def _plain_gram(design: Design) -> Matrix:
-    """Over the design's columns, with the same weight, in sum 1, on each predictor of each row."""
-    weights = np.array([[k == m] for k, m in weight_pairs(len(design.is_shared))]) / design.rows
-    return design.gram(np.broadcast_to(weights, (len(design.dense), len(weights), BLOCK)))

@@ -27,7 +27,7 @@ from pymc_biwls.regression import (
     Structure,
 )
 
-# A dense factor of all the effects is worth its cost if they are few, or the process is much of them.
+# A dense factor of all the effects pays if they are few, or the process is much of them.
 _DENSE_ANYWAY, _DENSE_MULTIPLE = 400, 4
 _MOST_LINK_PAIRS = 5e6  # each is a term of a sparse precision, for each gradient
 _LOWEST_OFFSET = -1e30  # as good as minus infinity under any link, but zero times it is zero

@@ -160,7 +160,7 @@ class EffectFinder:
             self._effects(position),
             np.flatnonzero(drivers),
             not self._reached(curved)[1].any(),
-            Entries(*(position[x] for x in precision[:3]), precision.weight),
+            precision.renumbered(position.take),
             Entries(sums.row, position[sums.column], position[sums.factor], sums.weight),
         )
 

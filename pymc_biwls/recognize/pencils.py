@@ -73,7 +73,7 @@ class Pencil(NamedTuple):
         return vectors * values**power, self.scalars[0] ** power
 
     def _diagonalised(self) -> tuple[np.ndarray, Variable]:
-        """The V for which V'`start`V = I and V'KV is diagonal for any K in the pencil; that diagonal."""
+        """The V that makes V'`start`V = I and V'KV diagonal for any K; that diagonal."""
         other = min(self.matrices, key=lambda K: abs(np.vdot(K, self.start)) / np.linalg.norm(K))
         vectors = scipy.linalg.eigh(other, self.start)[1]
         diagonals = ((vectors * (K @ vectors)).sum(axis=0) for K in self.matrices)

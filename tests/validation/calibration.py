@@ -18,6 +18,8 @@ from matplotlib.figure import Figure
 
 import pymc_biwls
 from pymc_biwls.benchmark.runner import silence
+from tests.fields import LATTICE, TWICE
+from tests.prior_draws import prior_draws
 
 KEPT, THINNING, BINS = 99, 4, 10
 GRID = np.linspace(-1, 1, 48)
@@ -77,6 +79,28 @@ def robust(eta, y):
     pm.StudentT("y", nu=nu, mu=mean, sigma=pm.LogNormal("sigma", -1, 0.5), observed=y)
 
 
+# One Gamma(0.5) scale in nine is under a fiftieth of its mean.
+
+
+def autoregression(eta, y):
+    rho, scale = pm.Uniform("rho", -1, 1), pm.Gamma("scale", 0.5, 1.5)
+    trend = pm.AR("trend", rho, scale, init_dist=pm.Normal.dist(0, 0.5), shape=40)
+    pm.Binomial("y", 10, logit_p=eta + trend, observed=y)
+
+
+def bym2(eta, y):
+    rho, scale = pm.Beta("rho", 0.5, 0.5), pm.Gamma("scale", 0.5, 1.5)
+    field = pm.math.sqrt(rho / 0.5) * pm.ICAR("phi", W=LATTICE)
+    field += pm.math.sqrt(1 - rho) * pm.Normal("theta", shape=12)
+    pm.Poisson("y", 5 * pm.math.exp(eta / 3 + scale * field[TWICE]), observed=y)
+
+
+def process(eta, y):
+    kernel = pm.gp.cov.Matern52(1, pm.LogNormal("length", -0.5, 0.5))
+    gp = pm.gp.Latent(cov_func=pm.Gamma("amplitude", 0.5, 0.5) ** 2 * kernel)
+    pm.Binomial("y", 5, logit_p=eta + gp.prior("f", GRID[::2, None]), observed=y)
+
+
 MODELS = {
     "logistic": partial(regression, 20, logistic),
     "rare event": partial(regression, 500, rare_event),
@@ -87,13 +111,16 @@ MODELS = {
     "horseshoe": partial(regression, 40, horseshoe, float),
     "HSGP": partial(regression, 48, hsgp),
     "robust": partial(regression, 8, robust, float),
+    "AR": partial(regression, 40, autoregression),
+    "BYM2": partial(regression, 24, bym2),
+    "process": partial(regression, 24, process),
 }
 
 
 def ranks(name, replications, half):
     """For each parameter (the first, of a vector), the true value's rank in each replication."""
     model, found = MODELS[name](), []
-    prior = pm.draw([*model.free_RVs, model["y"]], replications, random_seed=half)
+    prior = prior_draws(model, replications, half)
     for seed, (*truths, outcomes) in enumerate(zip(*prior, strict=True), half * replications):
         model.set_data("observed", outcomes)
         with silence():
@@ -119,18 +146,19 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--replications", type=int, default=1000)
     parser.add_argument("--output", type=Path, default=Path("benchmark-results"))
+    parser.add_argument("--models", nargs="+", default=list(MODELS), choices=MODELS)
     options = parser.parse_args()
     # Each model in two halves, which keeps both cores busy to the end
-    tasks = [(name, options.replications // 2, half) for name in MODELS for half in (0, 1)]
+    tasks = [(name, options.replications // 2, half) for name in options.models for half in (0, 1)]
     with ProcessPoolExecutor(2) as pool:
         halves = list(pool.map(ranks, *zip(*tasks, strict=True)))
     tables = [pd.concat(pair) for pair in zip(halves[::2], halves[1::2], strict=True)]
 
-    figure = Figure(figsize=(10, 13), layout="constrained")
+    figure = Figure(figsize=(10, 1.5 * len(tables)), layout="constrained")
     band = scipy.stats.binom(options.replications, 1 / BINS).interval(0.99)
     p_values = []
-    rows = figure.subplots(len(MODELS), 4, sharey=True)
-    for name, table, row in zip(MODELS, tables, rows, strict=True):
+    rows = figure.subplots(len(tables), 4, sharey=True, squeeze=False)
+    for name, table, row in zip(options.models, tables, rows, strict=True):
         for axes, parameter in zip(row, table, strict=False):
             counts, *_ = axes.hist(table[parameter], BINS, range=(-0.5, KEPT + 0.5), rwidth=0.9)
             p_values.append(scipy.stats.chisquare(counts).pvalue)
