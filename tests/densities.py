@@ -122,6 +122,7 @@ def is_right_or_refused(read, model):
         # These two mean that something of ours failed.
         assert "Please report it" not in str(refusal)
         assert "BIWLSMetropolis could not" not in str(refusal)
-        assert any(f"'{name}'" in str(refusal) for name in model.named_vars), refusal
+        spellings = (form.format(x) for x in model.named_vars for form in ("'{}'", " {}["))
+        assert any(spelling in str(refusal) for spelling in spellings), refusal
         return False
     raise AssertionError("PyMC's log density is finite nowhere, and yet the model was taken")

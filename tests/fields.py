@@ -86,7 +86,7 @@ def beside_slopes():
     factor = pt.stack(
         [
             pt.stack([scale("a"), 0]),
-            pt.stack([pm.Uniform("c", -0.3, 0.3, default_transform=None), scale("b")]),
+            pt.stack([0.3 * pt.tanh(pm.Normal("c")), scale("b")]),
         ]
     )
     effects = (pm.Normal("z", shape=(6, 2)) @ factor.T)[np.arange(ROWS) % 6]

@@ -82,6 +82,22 @@ def test_local_level_matches_quadrature(centred, fit):
         assert_distribution(np.log(posterior[name]), *summary, least_ess=0.25)
 
 
+def test_gaps_and_forecasts_are_drawn_with_the_field(fit):
+    y, times = np.array([0.3, np.nan, 1.0, 0.2, np.nan, np.nan, 1.5, 0.9]), np.arange(9)
+    with pm.Model() as model, pytest.warns(UserWarning, match="missing values"):
+        walk = pm.GaussianRandomWalk("walk", 0, 1.0, init_dist=pm.Normal.dist(), shape=9)
+        pm.Normal("y", walk[:8], 0.05, observed=y)
+        pm.Normal("next", walk[8], 0.05)
+    assert explain(model).variables["taken"].all()
+    posterior = fit(model).posterior
+    covariance = 1 + np.minimum.outer(times, times) + 0.05**2 * np.eye(9)
+    seen = np.flatnonzero(np.isfinite(y))
+    gain = np.linalg.solve(covariance[np.ix_(seen, seen)], covariance[seen])
+    sds = np.sqrt(np.diag(covariance - covariance[:, seen] @ gain))
+    for draws, k in (posterior["y_unobserved"][..., 1], 4), (posterior["next"], 8):
+        assert_distribution(draws, y[seen] @ gain[:, k], sds[k], least_ess=0.5)
+
+
 def test_a_factor_that_drops_entries_still_gives_exact_draws(monkeypatch):
     monkeypatch.setattr(field_layout, "_FREE_WORK", 60)
     monkeypatch.setattr(field_layout, "_WORK_FOR_AN_EFFECT", 0)

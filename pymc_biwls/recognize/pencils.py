@@ -114,7 +114,7 @@ def _combination(matrix: Variable, inspector: Inspector) -> Combination | None:
     if not inspector.roots(matrix):
         return [(pt.constant(1.0, dtype="float64"), constant(matrix))]
     if inspector.size(matrix) == 1:
-        return [(matrix.reshape(()).astype("float64"), np.ones((1,) * matrix.ndim))]
+        return [(matrix[(0,) * matrix.ndim].astype("float64"), np.ones((1,) * matrix.ndim))]
     kind, inputs = operation(matrix), matrix.owner.inputs if matrix.owner else []
     if kind is ops.TrueDiv and (inspector.size(inputs[1]) == 1 or not inspector.roots(inputs[1])):
         kind, inputs = ops.Mul, [inputs[0], 1 / inputs[1]]

@@ -103,11 +103,19 @@ def _unsuitable(graph: ModelGraph, names: Collection[str] | None) -> dict[str, s
             reasons[name] = "is discrete"
         elif not suits_gradient_sampler(graph.model[name]):
             reasons[name] = f"has a step method of its own ({graph.distributions[name].name})"
-        elif name.endswith("_unobserved") and names is None:
+        elif name.endswith("_unobserved") and names is None and not _is_predicted(graph, name):
             reasons[name] = "holds imputed values"
         if names is not None and name in names and name in reasons:
             raise UnsupportedModelError(f"'{name}' {reasons[name]}. Leave it out of vars.")
     return reasons
+
+
+def _is_predicted(graph: ModelGraph, name: str) -> bool:
+    """Whether a variable is a missing outcome or a Normal forecast, on which nothing depends."""
+    if not (name.endswith("_unobserved") or graph.distributions[name].name == "normal"):
+        return False
+    others = (term for other, term in graph.terms.items() if other != name)
+    return not any(graph.values[name] in graph.inspector.roots(term) for term in others)
 
 
 def _likelihood_candidates(graph: ModelGraph) -> list[str]:
@@ -126,14 +134,16 @@ def _likelihood_candidates(graph: ModelGraph) -> list[str]:
 def _connected(
     graph: ModelGraph, likelihoods: list[str], unread: Collection[str], left_out: Collection[str]
 ) -> list[str]:
-    """The variables in `likelihoods`, in their priors and Potentials, and so on, in order."""
+    """The variables in `likelihoods`, in their priors and Potentials, and so on; and forecasts."""
     roots = {name: graph.inspector.roots(term) for name, term in graph.terms.items()}
     potentials = [x.name for x in graph.model.potentials if x.name not in unread]
     reached = set().union(*(roots[name] for name in likelihoods if name not in unread))
     known = -1
     while known < (known := len(reached)):
         for name, value in reversed(graph.values.items()):
-            if value in reached:
+            if value in reached or (
+                roots[name] & reached and name not in left_out and _is_predicted(graph, name)
+            ):
                 reached |= roots[name]
         reached.update(*(roots[name] for name in potentials if roots[name] & reached))
     return [
