@@ -48,6 +48,25 @@ def local_linear_trend():
     return pt.cumsum(0.2 * slope + scale() * pm.Normal("z_level", shape=ROWS))
 
 
+def level_and_slope():
+    level, _ = pytensor.scan(
+        lambda a, b, level, slope, s, t: (level + slope + s * a, slope + 0.05 * t * b),
+        sequences=[pm.Normal("z_level", shape=ROWS), pm.Normal("z_slope", shape=ROWS)],
+        outputs_info=[pm.Normal("level"), pm.Normal("slope", 0, 0.1)],
+        non_sequences=[scale(), scale("bend")],
+        return_updates=False,
+    )
+    return level
+
+
+def vector_walk():
+    factor = pt.stack([pt.stack([scale("a"), 0]), pt.stack([pm.Normal("c", 0, 0.3), scale("b")])])
+    start = pm.MvNormal.dist(np.zeros(2), np.eye(2))
+    return pm.MvGaussianRandomWalk(
+        "x", np.zeros(2), chol=factor, init_dist=start, shape=(12, 2)
+    ).ravel()
+
+
 def second_order_scan():
     start = {"initial": pm.Normal("first", 0, 0.5, shape=2), "taps": [-2, -1]}
     noise = scale() * pm.Normal("z", shape=ROWS)
@@ -79,14 +98,14 @@ def simultaneous():
 
 def process(**options):
     kernel = scale("amplitude") ** 2 * pm.gp.cov.Matern32(1, 2 * scale("length"))
-    return pm.gp.Latent(cov_func=kernel).prior("f", TIMES[:, None], **options)
+    return pm.gp.Latent(cov_func=kernel).prior("f", pm.Data("times", TIMES[:, None]), **options)
 
 
 def beside_slopes():
     factor = pt.stack(
         [
             pt.stack([scale("a"), 0]),
-            pt.stack([0.3 * pt.tanh(pm.Normal("c")), scale("b")]),
+            pt.stack([pt.tanh(pm.Normal("c", 0, 0.3)), scale("b")]),
         ]
     )
     effects = (pm.Normal("z", shape=(6, 2)) @ factor.T)[np.arange(ROWS) % 6]
@@ -118,6 +137,8 @@ FIELDS = {
         share(),
         scale(),
     ),
+    "scan with two outputs": level_and_slope,
+    "vector walk": vector_walk,
     "second-order scan": second_order_scan,
     "second differences": lambda: differenced(2),
     "seasonal sums": seasonal,
@@ -138,6 +159,7 @@ FIELDS = {
         :ROWS
     ],
     "process": process,
+    "process with gaps": lambda: process()[np.arange(ROWS) // 3 * 3 + 2],
     "centred process": lambda: process(reparameterize=False),
     "process and walk": lambda: process() + FIELDS["random walk"](),
     "beside correlated slopes": beside_slopes,

@@ -32,7 +32,11 @@ def prior_draws(model, count, seed):
         )
     conditionals = (gaussian({rv.name: draws[rv][k] for rv in others}) for k in range(count))
     draws[field] = np.array([rng.multivariate_normal(*found[:2]) for found in conditionals])
-    options = {"random_seed": rng, "mode": "FAST_COMPILE", "on_unused_input": "ignore"}
+    options = {
+        "random_seed": rng.integers(2**30),
+        "mode": "FAST_COMPILE",
+        "on_unused_input": "ignore",
+    }
     outcomes = pm.compile(model.free_RVs, model["y"], **options)
     parameters = [draws[rv] for rv in model.free_RVs]
     return [*parameters, np.array([outcomes(*row) for row in zip(*parameters, strict=True)])]

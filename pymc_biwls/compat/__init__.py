@@ -87,28 +87,31 @@ def jit_scalar(node: Apply) -> Callable:
 
 
 class ScanStep(NamedTuple):
-    """The inner graph of a scan, with what each of its inputs stands for."""
+    """The inner graph of one output of a scan, with what each of its inputs stands for."""
 
     output: Variable
     initial: Variable
-    taps: dict[Variable, int]
+    taps: dict[Variable, tuple[Variable, int]]
+    """The outer output, which begins with its initial values, and the index of the first value."""
     sequences: dict[Variable, Variable]
     constants: dict[Variable, Variable]
 
 
-def scan_step(node: Apply) -> ScanStep | None:
-    """Of a scan with one output, which it feeds back, and a fixed number of steps."""
+def scan_step(output: Variable) -> ScanStep | None:
+    """Of a scan that feeds all its outputs back, for a fixed number of steps."""
+    node = output.owner
     op, inner, outer = node.op, node.op.inner_inputs, node.inputs
     lags = [*op.info.mit_sot_in_slices, *op.info.sit_sot_in_slices]
-    if len(node.outputs) != 1 or len(lags) != 1 or op.info.as_while:
+    if len(node.outputs) != len(lags) or op.info.as_while:
         return None
-    buffer = (op.outer_mitsot(outer) or op.outer_sitsot(outer))[0]
+    buffer = [*op.outer_mitsot(outer), *op.outer_sitsot(outer)][output.index]
     if not (buffer.owner and isinstance(buffer.owner.op, IncSubtensor)):
         return None
+    taps = [(x, lag - min(own)) for x, own in zip(node.outputs, lags, strict=True) for lag in own]
     return ScanStep(
-        op.inner_outputs[0],
+        op.inner_outputs[output.index],
         buffer.owner.inputs[1],
-        dict(zip([*op.inner_mitsot(inner), *op.inner_sitsot(inner)], lags[0], strict=True)),
+        dict(zip([*op.inner_mitsot(inner), *op.inner_sitsot(inner)], taps, strict=True)),
         dict(zip(op.inner_seqs(inner), op.outer_seqs(outer), strict=True)),
         dict(zip(op.inner_non_seqs(inner), op.outer_non_seqs(outer), strict=True)),
     )

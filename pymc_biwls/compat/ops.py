@@ -10,6 +10,7 @@ from pymc.distributions.multivariate import ZeroSumNormalRV
 from pymc.distributions.timeseries import RandomWalkRV
 from pytensor.assumptions.specify import SpecifyAssumptions
 from pytensor.compile.ops import DeepCopyOp, FromFunctionOp, ViewOp
+from pytensor.gradient import DisconnectedGrad
 from pytensor.ifelse import IfElse
 from pytensor.scalar.basic import (
     AND, EQ, GE, GT, LE, LT, NEQ, OR, Abs, Add, Cast, Ceil, Clip, Cos, Cosh, Exp, Exp2, Expm1,
@@ -34,6 +35,7 @@ from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
 from pytensor.tensor.linalg.decomposition.eigen import Eigvalsh
 from pytensor.tensor.linalg.inverse import MatrixInverse
 from pytensor.tensor.linalg.products import KroneckerProduct
+from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
 from pytensor.tensor.math import All, Argmax, Dot, Sum
 from pytensor.tensor.pad import Pad
 from pytensor.tensor.reshape import JoinDims, SplitDims
@@ -45,11 +47,11 @@ from pytensor.tensor.subtensor import (
 )
 from pytensor.xtensor.basic import XTensorFromTensor
 from pytensor.xtensor.vectorization import XRV
-NO_OPS = {ViewOp, Identity, DeepCopyOp, SpecifyShape, SpecifyAssumptions}
+NO_OPS = {ViewOp, DisconnectedGrad, Identity, DeepCopyOp, SpecifyShape, SpecifyAssumptions}
 COMPOUNDS = {Einsum, Pad, AllocDiag, KroneckerProduct, JoinDims, SplitDims}
 GATHERS = {
     DimShuffle, Subtensor, AdvancedSubtensor, Reshape, Alloc, ExtractDiag, Repeat, JoinDims,
-    SplitDims,
+    SplitDims, SpecifyShape,
 }
 UPDATES = {IncSubtensor, AdvancedIncSubtensor}
 DOTS = {Dot, SparseDot, StructuredDot, TrueDot}

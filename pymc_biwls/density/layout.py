@@ -71,6 +71,8 @@ def lay_out(regression: Regression, with_effects: bool = True) -> Layout:
             predictors, outcomes = compressed(predictors, outcomes)
         design = Design(predictors, outcomes, likelihood.rows)
         concave = likelihood.family.concave_in
+        if likelihood.family.is_least_squares and design.is_shared[0]:
+            concave = len(predictors)  # around one mean, so is it in the log scale
         loose = [x for k, x in enumerate(predictors) if k >= concave and not design.is_shared[k]]
         rows = (np.append(x.dense_multipliers, x.sparse_multipliers) for x in loose)
         is_unsure = not concave or any((mixing[x].indices != structure.size).any() for x in rows)

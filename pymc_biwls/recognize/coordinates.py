@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Constant, Variable
-from pytensor.graph.traversal import ancestors, toposort
+from pytensor.graph.traversal import ancestors
 
 from pymc_biwls.compat import LOCATION_SCALE, ops
 from pymc_biwls.evaluation import BatchEvaluator, Evaluator, constant, evaluate, operation
@@ -19,7 +19,7 @@ from pymc_biwls.recognize.inspection import is_positive
 from pymc_biwls.recognize.limits import MOST_SAMPLED_ORDER, check_order
 from pymc_biwls.recognize.model_graph import ModelGraph
 from pymc_biwls.recognize.pencils import SMALL_ORDER, read_pencil
-from pymc_biwls.recognize.recurrences import inverted, may_recur
+from pymc_biwls.recognize.recurrences import candidates, inverted
 from pymc_biwls.regression import Block, Piece
 
 FEWEST_TIED = 4
@@ -187,12 +187,8 @@ class Coordinates:
             for x in parameters.get(name) or [term]
             if noises
         ]
-        while outputs := [
-            node.outputs[0]
-            for node in toposort(terms)
-            if node not in tried and may_recur(node, inspector)
-        ]:
-            tried.add(outputs[0].owner)
+        while outputs := [x for x in candidates(terms, inspector) if x not in tried]:
+            tried.add(outputs[0])
             # A trend's own noise comes before the slope that it sums.
             names = {self.variables[x]: x for x in sorted(noises, key=self.tied.__contains__)}
             if found := inverted(outputs[0], names, inspector):
@@ -206,7 +202,7 @@ class Coordinates:
                 self._inversions.append(found.replaced)
                 self.tied.add(name)
                 self.standardised.add(name)
-                terms = inspector.tidy(terms, found.replaced)
+                terms = inspector.tidy([*terms, next(iter(found.replaced))], found.replaced)
         return log_jacobians
 
     def _add(self, name: str) -> None:

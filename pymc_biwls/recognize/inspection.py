@@ -120,7 +120,9 @@ class Inspector:
 
     def _simplified(self, node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
         kind = operation(node.outputs[0])
-        if kind in ops.NO_OPS:
+        # Only an axis that is known to have length 1 may broadcast.
+        marks = kind is ops.SpecifyShape and node.out.broadcastable != inputs[0].broadcastable
+        if kind in ops.NO_OPS and not marks:
             return inputs[:1]
         if kind in (ops.Shape, ops.Shape_i) and self._has_fixed_shape(inputs[0]):
             shape = np.array(self.shape(inputs[0]), dtype="int64")

@@ -145,7 +145,7 @@ def _products(
         is_inner = kind in ops.DOTS and len(moving) == 2 and inspector.size(node.out) == 1
         return moving if kind is ops.Mul or is_inner else []
 
-    (term,) = inspector.tidy(flattened([term], {}, _unchecked), {})
+    (term,) = inspector.tidy(flattened([term], {}, _respelled), {})
     nodes = {node: pair for node in toposort([term]) if len(pair := operands(node)) == 2}
     if not nodes:
         return
@@ -165,5 +165,11 @@ def _products(
             yield pt.mul(weight, *others), left, right
 
 
-def _unchecked(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
+def _respelled(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
+    """Without parameter checks, and with a vector walk's solves as products."""
+    if (
+        operation(node.outputs[0]) is ops.SolveTriangular
+        and getattr(node.op, "core_op", node.op).b_ndim == 1
+    ):
+        return [(pt.linalg.inv(inputs[0]) * inputs[1][..., None, :]).sum(-1)]
     return inputs[:1] if isinstance(node.op, CheckAndRaise) else copied(node, inputs)

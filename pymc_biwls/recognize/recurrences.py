@@ -3,7 +3,7 @@
 Each value of the series depends on all the noise before it, but the noise on a few values only.
 """
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import reduce
 from itertools import accumulate
 from typing import NamedTuple
@@ -11,8 +11,10 @@ from typing import NamedTuple
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
+from pytensor.gradient import disconnected_grad
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.replace import vectorize_graph
+from pytensor.graph.traversal import ancestors, toposort
 from scipy.linalg import solve_triangular
 
 from pymc_biwls.compat import ops, scan_step
@@ -69,8 +71,9 @@ def inverted(
         inspector.point[series] = np.zeros(noise.type.shape, dtype=noise.dtype)
         new = pt.moveaxis(series.reshape(shape), recurrence.axis, 0)
         new = pt.concatenate([recurrence.lead(lead), new]) if lead else new
-        (step,) = inspector.tidy([like_noise(recurrence.step(new)[lead:])], {})
-        (scale,) = inspector.tidy([pytensor.grad(step.sum(), noise)], {})
+        step = like_noise(recurrence.step(new)[lead:])
+        scale = pytensor.grad(step.sum(), noise, disconnected_inputs="ignore")
+        step, scale = inspector.tidy([step, scale], {})
         silence = {noise: pt.constant(np.zeros(noise.type.shape, dtype=noise.dtype))}
         still, quiet = inspector.tidy([step, new], silence)
         is_linear = inspector.roots(scale).isdisjoint([noise, series])
@@ -131,13 +134,17 @@ def _recurrence(output: Variable, inspector: Inspector) -> _Recurrence | None:
         )
     if operation(output) is ops.Dot:
         return _by_fixed_factor(node, inspector)
-    if operation(output) is not ops.Scan or not (scan := scan_step(node)):
+    if operation(output) is not ops.Scan or not (scan := scan_step(output)):
         return None
-    memory, length = -min(scan.taps.values()), inspector.shape(output)[0]
+    memory = inspector.shape(scan.initial)[0]
+    count = inspector.shape(output)[0] - memory
 
     def step(series: Variable) -> Variable:
-        earlier = {x: series[memory + tap : length + tap] for x, tap in scan.taps.items()}
-        sequences = {x: outer[: length - memory] for x, outer in scan.sequences.items()}
+        earlier = {
+            x: (series if trace is output else disconnected_grad(trace))[first : first + count]
+            for x, (trace, first) in scan.taps.items()
+        }
+        sequences = {x: outer[:count] for x, outer in scan.sequences.items()}
         later = vectorize_graph(scan.output, earlier | sequences | scan.constants)
         return pt.concatenate([scan.initial, later])
 
@@ -160,8 +167,27 @@ def _by_fixed_factor(node: Apply, inspector: Inspector) -> _Recurrence | None:
     return _Recurrence(axis, lambda _: None, lambda x: (noise + sparse_times(weights, x.T)).T)
 
 
-def may_recur(node: Apply, inspector: Inspector) -> bool:
-    """Whether `inverted` is worth trying on the node's output."""
+def candidates(graphs: Sequence[Variable], inspector: Inspector) -> list[Variable]:
+    """The outputs that are worth trying, inputs first. Of a scan's, only those in use."""
+    nodes = list(toposort(graphs))
+    found, used = [x for x in nodes if _may_recur(x, inspector)], {*graphs}
+    if found:
+        used.update(x for node in nodes for x in node.inputs)
+    # A level comes before its slope, which then no longer hides behind the scan.
+    return [
+        x
+        for node in found
+        for x in sorted(node.outputs, key=_inner_size, reverse=True)
+        if x in used
+    ]
+
+
+def _inner_size(output: Variable) -> int:
+    step = scan_step(output) if operation(output) is ops.Scan else None
+    return len(step.taps.keys() & ancestors([step.output])) if step else 0
+
+
+def _may_recur(node: Apply, inspector: Inspector) -> bool:
     if (kind := operation(node.outputs[0])) is ops.Dot and node.out.ndim <= 2:
         fixed = [x.type.shape for x in node.inputs if not inspector.roots(x) and x.ndim == 2]
         return len(fixed) == 1 and fixed[0][0] == fixed[0][1] and (fixed[0][0] or 0) > SMALL_ORDER
