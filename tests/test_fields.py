@@ -129,6 +129,16 @@ def test_known_answers(name, fit):
         assert_expectation((posterior[variable] - mean) ** 2, sd**2, slack=2 * sd * rounding)
 
 
+def test_a_fixed_walk_under_a_generic_family_has_no_head():
+    with pm.Model() as model:
+        walk = pm.GaussianRandomWalk("x", init_dist=START, shape=ROWS)
+        pm.Bernoulli(
+            "y", logit_p=3 * pt.tanh(walk[np.arange(60) % ROWS]), observed=np.arange(60) % 2
+        )
+    assert not len(assert_read_exactly(model).layout.structure.head)
+    assert through_sample(model, 200).sample_stats["accepted"].mean() > 0.7
+
+
 def test_a_long_walk_stays_sparse():
     with pm.Model():
         walk = scale() * pm.Normal("z", shape=20_000).cumsum()

@@ -130,7 +130,7 @@ def test_only_compat_reaches_into_dependencies():
             assert not any(alias.name.startswith("_") for alias in node.names), path
         if isinstance(node, ast.Attribute) and node.attr[0] == "_" != node.attr[1]:
             is_ours = getattr(node.value, "id", "") in ("self", "scout", "part")
-            assert is_ours or node.attr in ("_replace", "_fields"), (path, node.attr)
+            assert is_ours or node.attr in ("_replace", "_fields", "_make"), (path, node.attr)
 
 
 LAYERS = """

@@ -90,7 +90,7 @@ EFFECTS = {
             z((6, 3)) @ (pm.HalfNormal("tau", shape=(3, 1)) * pm.LKJCorr("c", n=3, eta=2)).T
         ),
     ),
-    "random walk": (5, random_walk),
+    "random walk": (6, random_walk),
     "ridge": (3, lambda: X @ pm.Normal("u", 0, tau(), shape=3)),
     "horseshoe": (3, lambda: X @ (z(3) * pm.HalfCauchy("local", 1, shape=3) * tau())),
     "hsgp": (8, hsgp),
@@ -122,7 +122,7 @@ def test_effects(name):
         pm.Bernoulli("y", logit_p=pm.Normal("a") + term(), observed=Y)
     posterior = assert_read_exactly(model, spread=0.4)
     assert families(posterior) == [("Bernoulli", "logit")]
-    assert abs(len(posterior.layout.structure.effects.coordinate) - count) <= (
-        name == "a group with no rows"
-    )
+    structure = posterior.layout.structure
+    count += structure.fields is not None  # the intercept joins a field's factor
+    assert abs(len(structure.effects.coordinate) - count) <= (name == "a group with no rows")
     assert through_sample(model, 300).sample_stats["accepted"].mean() > 0.7

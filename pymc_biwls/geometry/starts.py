@@ -165,7 +165,7 @@ def scattered(
     while True:
         yield near_mode(rng.normal(centre, np.where(has_normal, precision, 0.25) ** -0.5))
         if any(unsure) and not structure.has_scales:
-            count = 2 * len(structure.head)
+            count = 2 * max(len(structure.head), 1)
             yield fitted([rng.permutation(design.rows)[:count] for design in designs], held)
         yield near_mode(initial + rng.uniform(-2, 2, structure.size))
 

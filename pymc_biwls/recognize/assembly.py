@@ -13,7 +13,7 @@ from pymc_biwls.recognize.coordinates import Coordinates
 from pymc_biwls.recognize.effects import EffectFinder
 from pymc_biwls.recognize.forms import ONE, Form, Reading, Term, merged
 from pymc_biwls.recognize.model_graph import ModelGraph
-from pymc_biwls.recognize.pencils import with_sparse_products
+from pymc_biwls.recognize.pencils import SMALL_ORDER, with_sparse_products
 from pymc_biwls.recognize.quadratic import NotFields, Ties
 from pymc_biwls.recognize.quantities import Quantities
 from pymc_biwls.regression import (
@@ -75,6 +75,10 @@ def assemble(
     if names := [*ties.fields, *processes * is_dense]:
         drivers = {x: np.flatnonzero(finder.hyperparameters(blocks[x].span)) for x in names}
         hyperparameters = {name: _names(blocks, x) for name, x in drivers.items()}
+        # A short sum of noise under no hyperparameter is as well off as plain coefficients.
+        short = {x for x in ties.fields if np.prod(blocks[x].shape) <= SMALL_ORDER}
+        if not any(hyperparameters.values()) and short & coordinates.standardised:
+            raise NotFields(*short & coordinates.standardised)
         fields = Fields(hyperparameters, values.precision, values.sums, is_dense)
     structure = Structure(
         blocks=blocks,
