@@ -132,9 +132,8 @@ def test_known_answers(name, fit):
 def test_a_fixed_walk_under_a_generic_family_has_no_head():
     with pm.Model() as model:
         walk = pm.GaussianRandomWalk("x", init_dist=START, shape=ROWS)
-        pm.Bernoulli(
-            "y", logit_p=3 * pt.tanh(walk[np.arange(60) % ROWS]), observed=np.arange(60) % 2
-        )
+        eta = 3 * pt.tanh(walk[np.arange(60) % ROWS] + np.linspace(-1, 1, 60))
+        pm.Bernoulli("y", logit_p=eta, observed=np.arange(60) % 2)
     assert not len(assert_read_exactly(model).layout.structure.head)
     assert through_sample(model, 200).sample_stats["accepted"].mean() > 0.7
 
