@@ -13,6 +13,7 @@ from pymc.logprob.utils import ParameterValueError, local_check_parameter_to_nin
 from pymc.pytensorf import resolve_shapes, rewrite_pregrad
 from pymc.sampling.parallel import _cpu_count
 from pymc.stats.convergence import SamplerWarning, WarningType, log_warnings, run_convergence_checks
+from pymc.step_methods import STEP_METHODS
 from pymc.step_methods.compound import BlockedStep, StepMethodState
 from pymc.step_methods.state import dataclass_state
 from pymc.util import get_default_varnames, get_random_generator, get_value_vars_from_user_vars
@@ -119,7 +120,7 @@ def scan_step(output: Variable) -> ScanStep | None:
 
 def suits_gradient_sampler(variable: Variable) -> bool:
     """Whether PyMC would give this random variable to NUTS, given a gradient."""
-    return max(pm.STEP_METHODS, key=lambda method: method._competence(variable, True)) is pm.NUTS
+    return max(STEP_METHODS, key=lambda method: method._competence(variable, True)) is pm.NUTS
 
 
 def default_cores() -> int:
