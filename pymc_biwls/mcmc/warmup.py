@@ -39,6 +39,7 @@ _SKEWED = 2.6  # the fineness from which a posterior has slow tails that a short
 _CORRELATION, _CHEAP_CORRELATION = 0.25, 0.15  # from draw to draw, that repeats bring it down to
 _MOST_REPEATS = 4
 _ROAMING = 1.2  # turns, which a scale needs if it roams beyond its metric, and noise never asks
+_LOOSE = 1 / 8  # the sd of a log scale whose variance lies within four sds of zero
 _COSTLY = 3e6  # work in a transition from which more draws serve as well as more repeats
 _UNFIT = 0.9  # a correlation that leaves one effective draw in twenty
 
@@ -150,7 +151,7 @@ class WarmUp(NamedTuple):
             doubt[is_slow := np.isin(structure.head, [*slow, *structure.drivers])] = 0
             if self._is_cheap or (is_slow.any() and not structure.has_scales):
                 wanted, least = _CHEAP_CORRELATION, 2
-            elif structure.has_scales and scheme.turns > _ROAMING:
+            elif structure.has_scales and (scheme.turns > _ROAMING or self._is_loose(state.metric)):
                 least = _MOST_REPEATS - 1
         worst = (correlation - doubt).max(initial=wanted)
         if structure.has_scales or scheme.substeps * self.curvature.density.work < _COSTLY:
@@ -161,6 +162,12 @@ class WarmUp(NamedTuple):
         is_unfit = lagging.max(initial=0) ** scheme.repeats > _UNFIT
         laggard = int(structure.head[lagging.argmax()]) if is_unfit else None
         return state._replace(scheme=scheme, laggard=laggard)
+
+    def _is_loose(self, metric: Metric) -> bool:
+        """Whether a field can take up the noise, whose log then strays, seldom but for long."""
+        density = self.curvature.density
+        places = density.structure.head.searchsorted(density.layout.dispersions)
+        return bool((metric.sds[places] > _LOOSE).any())
 
 
 def _largest_noise(draws: np.ndarray) -> float:
