@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -79,9 +80,9 @@ def explain(model: Any = None) -> Explanation:
 
 def _likelihoods(regression: Regression) -> Iterator[tuple[str, str, str, int]]:
     """Name, family, link and rows. One likelihood may be read in several parts."""
-    for name, group in groupby(regression.likelihoods, key=lambda likelihood: likelihood.name):
-        parts = list(group)
-        yield name, parts[0].family.name, parts[0].family.link, sum(x.rows for x in parts)
+    kind = attrgetter("name", "family.name", "family.link")
+    for key, parts in groupby(regression.likelihoods, kind):
+        yield *key, sum(part.rows for part in parts)
 
 
 def _explanation(likelihoods: list, variables: list, notes: list[str]) -> Explanation:

@@ -6,12 +6,13 @@ from pytensor.sparse.math import Dot as SparseDot
 from pymc.distributions.custom import CustomDistRV
 from pymc.distributions.distribution import DiracDeltaRV
 from pymc.distributions.mixture import MixtureRV
+from pymc.distributions.mixture import _HurdleRV as HurdleRV
 from pymc.distributions.multivariate import ZeroSumNormalRV
 from pymc.distributions.timeseries import RandomWalkRV
 from pytensor.assumptions.specify import SpecifyAssumptions
 from pytensor.compile.ops import DeepCopyOp, FromFunctionOp, ViewOp
 from pytensor.gradient import DisconnectedGrad
-from pytensor.ifelse import IfElse
+from pytensor.conditional.op import IfElse
 from pytensor.scalar.basic import (
     AND, EQ, GE, GT, LE, LT, NEQ, OR, Abs, Add, Cast, Ceil, Clip, Cos, Cosh, Exp, Exp2, Expm1,
     Floor, Identity, IntDiv, IsInf, IsNan, Log, Log1p, Log2, Log10, Maximum, Minimum, Mod, Mul, Neg,

@@ -41,8 +41,11 @@ def read_likelihood(
         raise NotLinear("Mixture")
     parameters = coordinates.rewrite(parameters)
     is_data = parameters and not graph.inspector.roots(outcome := graph.observed[name])
-    if is_data and (reading := _read_built_in(reader, kind, parameters, outcome, shape)):
-        return [reading]
+    if is_data and kind.startswith("hurdle_"):
+        if readings := _read_hurdle(reader, kind, parameters, constant(outcome), shape):
+            return readings
+    elif is_data and (found := _read_built_in(reader, kind, parameters, constant(outcome), shape)):
+        return [found]
 
     def varies_by_row(variable: Variable) -> bool:
         return reader.is_sampled(variable) and graph.inspector.size(variable) > 1
@@ -98,14 +101,31 @@ def summands(potential: Variable, graph: ModelGraph) -> Variable:
     return potential
 
 
+def _read_hurdle(
+    reader: LinearReader,
+    kind: str,
+    parameters: list[Variable],
+    observed: np.ndarray,
+    shape: tuple[int, ...],
+) -> list[Reading]:
+    """Two regressions: of the outcomes that are not zero, and of whether each is."""
+    (psi, *rest), rows = parameters, np.flatnonzero(np.broadcast_to(observed, shape))
+    if not len(rows) or not any(map(reader.inspector.roots, rest)):
+        return []
+    readings = [_read_built_in(reader, kind.removeprefix("hurdle_"), rest, observed, shape, rows)]
+    if readings[0] and reader.inspector.roots(psi):
+        readings.append(_read_built_in(reader, "bernoulli", [psi], observed != 0, shape))
+    return [x for x in readings if x] if all(readings) else []
+
+
 def _read_built_in(
     reader: LinearReader,
     kind: str,
     parameters: list[Variable],
-    outcome: Variable,
+    observed: np.ndarray,
     shape: tuple[int, ...],
+    rows: np.ndarray | None = None,
 ) -> Reading | None:
-    observed = constant(outcome)
     if kind in ("categorical", "multinomial"):
         try:
             return read_classes(reader, parameters[-1], observed, kind == "multinomial")
@@ -127,5 +147,7 @@ def _read_built_in(
             except NotLinear:
                 continue
             outcomes = [np.broadcast_to(x, shape).ravel() for x in (observed, *map(constant, data))]
+            if rows is not None:
+                forms, outcomes = [x.take(rows) for x in forms], [y[rows] for y in outcomes]
             return Reading(family, forms, family.statistics(*outcomes))
     return None

@@ -137,13 +137,13 @@ def _distribution(rv: Variable) -> Distribution:
     node, kind = rv.owner, operation(rv)
     if kind is ops.XRV:
         return Distribution(node.op.core_op.name, _aligned_parameters(rv))
-    if kind is ops.MixtureRV:
+    if kind in (ops.MixtureRV, ops.HurdleRV):
         weights, *components = node.inputs[1:]
         if [operation(component) for component in components[:1]] == [ops.DiracDeltaRV]:
-            point, counts = components[0].owner.inputs[-1], _distribution(components[-1])
+            point, rest = components[0].owner.inputs[-1], _distribution(components[-1])
             if len(components) == 2 and not np.any(constant(point)):
-                name = f"zero_inflated_{counts.name}"
-                return Distribution(name, [weights[..., 1], *counts.parameters])
+                name = f"{'hurdle' if kind is ops.HurdleRV else 'zero_inflated'}_{rest.name}"
+                return Distribution(name, [weights[..., 1], *rest.parameters])
     if kind is ops.RandomWalkRV:
         first, step = (_distribution(part) for part in node.inputs[:2])
         if first.name == step.name == "normal" and rv.ndim == 1:
