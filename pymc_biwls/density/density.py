@@ -51,7 +51,7 @@ class Density:
         multipliers, self._scores = np.zeros((2, layout.mixing.shape[0]))
         pieces = zip(layout.term_code, map(self.leaves.views, priors.other_terms), strict=True)
         other_terms = [code.bind_gradient(*views, tape.log_f) for code, views in pieces]
-        there, back, precision = layout.products
+        there, back, precision = layout.operators
         self.terms = in_order(
             [
                 bind(stages.scale_effects, effects, tape),

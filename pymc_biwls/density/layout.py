@@ -39,7 +39,7 @@ class Layout(NamedTuple):
     parts: list[Part]
     mixing: sp.csr_array
     """From the values to the multipliers of all designs' columns, in their order."""
-    products: tuple[Sparse, Sparse, Sparse]
+    operators: tuple[Sparse, Sparse, Sparse]
     """For routines: `mixing`, its transpose, and the Normal prior's precision."""
     fields: FieldLayout | None
     leaf_code: list[UserCode]
@@ -82,11 +82,8 @@ def lay_out(regression: Regression, with_effects: bool = True) -> Layout:
         order += [*own, *(x.sparse_multipliers for x in predictors)]
     if with_effects and not is_small(len(structure.head), len(structure.head)):
         structure = _with_sparse_effects(structure, mixing[np.concatenate(dense)].indices)
-    uses, mixing, fields = (
-        [mixing[x].indices for x in multipliers if structure.fields],
-        mixing[np.concatenate(order)],
-        None,
-    )
+    uses = [mixing[x].indices for x in multipliers if structure.fields]
+    mixing, fields = mixing[np.concatenate(order)], None
     if structure.fields:
         gram = abs(block_diagonal([part.design.plain_gram(crossed=True) for part in parts]))
         structure, fields = lay_out_fields(structure, uses, abs(mixing.T) @ gram @ abs(mixing))

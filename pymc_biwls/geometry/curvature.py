@@ -37,7 +37,7 @@ class Curvature:
         """(values, drivers): the slopes of leaves and products, by central differences."""
         slopes = np.zeros((self._mixing.shape[1], len(self.structure.drivers)))
         for column, j in enumerate(self.structure.drivers):
-            step = 1e-4 * max(1.0, 1e-3 * abs(coordinates[j]))
+            step = difference_step(coordinates[j])
             ahead, behind = map(self.density.leaves.at, _either_side(coordinates, j, step))
             with np.errstate(all="ignore"):
                 slopes[:, column] = (ahead - behind) / (2 * step)
@@ -105,6 +105,11 @@ class Curvature:
     def _secant(self, coordinates: np.ndarray, moved: np.ndarray | int, step: float) -> np.ndarray:
         ahead, behind = map(self.density.other_gradient, _either_side(coordinates, moved, step))
         return (behind - ahead) / (2 * step)
+
+
+def difference_step(coordinate: float) -> float:
+    """Small beside a log scale's sd, and large beside the coordinate's rounding."""
+    return 1e-4 * max(1.0, 1e-3 * abs(coordinate))
 
 
 def _either_side(point: np.ndarray, moved: np.ndarray | int, step: float) -> np.ndarray:

@@ -7,7 +7,7 @@ import scipy.linalg
 import scipy.sparse as sp
 
 from pymc_biwls.density.density import WorkingModel
-from pymc_biwls.geometry.curvature import Curvature
+from pymc_biwls.geometry.curvature import Curvature, difference_step
 from pymc_biwls.geometry.field_fitting import fit_dense, fit_sparse
 from pymc_biwls.geometry.metric import EffectMap, Metric
 from pymc_biwls.geometry.transport import Conditionals
@@ -25,7 +25,7 @@ from pymc_biwls.matrices import (
 from pymc_biwls.regression import FEW_LINKS, Structure
 from pymc_biwls.sparse_cholesky import for_routines
 
-_LONGEST_STEP = 2.0  # of a hyperparameter, where its density is straight
+LONGEST_LEAF_STEP = 2.0  # leaves are mostly exponentials, whose linearisation holds no further
 _WEAKEST = 1e-4  # a scale is held no smaller than this many of its effect's data sds
 
 
@@ -77,7 +77,7 @@ def _with_hyperparameters(
     whitened = Whitened(density, Metric(centre, DenseFactor(identity), field_map))
     here, rows = whitened.through(model.coordinates), []
     for k in np.flatnonzero(is_measured):
-        u, step = here.u.copy(), 1e-4 * max(1.0, 1e-3 * abs(centre[k]))
+        u, step = here.u.copy(), difference_step(centre[k])
         u[k] += step
         rows.append((here.gradient - whitened.at(u).gradient)[: len(head)] / step)
     if not np.isfinite(rows).all():
@@ -87,7 +87,7 @@ def _with_hyperparameters(
     through_rest = cross @ root_of_inverse(precision[np.ix_(~is_measured, ~is_measured)]).matrix
     explained = through_rest @ through_rest.T
     values, vectors = scipy.linalg.eigh((own + own.T) / 2 - explained)
-    brake = np.diag(abs(here.gradient[: len(head)][is_measured])) / _LONGEST_STEP
+    brake = np.diag(abs(here.gradient[: len(head)][is_measured])) / LONGEST_LEAF_STEP
     precision = precision.copy()
     precision[np.ix_(is_measured, is_measured)] = (
         explained + (vectors * abs(values)) @ vectors.T + brake

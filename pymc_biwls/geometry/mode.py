@@ -9,12 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_biwls.geometry.curvature import Curvature
-from pymc_biwls.geometry.fitting import fit_metric
+from pymc_biwls.geometry.fitting import LONGEST_LEAF_STEP, fit_metric
 from pymc_biwls.geometry.metric import Metric
 from pymc_biwls.geometry.whitening import Point, Whitened
 
 _MAX_ITERATIONS = 100
-_LONGEST_LEAF_STEP = 2.0  # leaves are mostly exponentials, whose linearisation holds no further
 _SPIKE = 10.0  # a fall in log evidence that Laplace's error does not explain
 _BULK_MARGIN = 10.0  # a draw lies its dimension plus this below the mode about once in 100,000
 
@@ -103,7 +102,7 @@ def _line_search(whitened: Whitened, here: Point) -> np.ndarray | None:
     structure, step, height = whitened.density.structure, here.gradient, here.height
     reach = abs(whitened.metric.root.colour(step[: len(structure.head)]))
     reach = reach[np.searchsorted(structure.head, structure.drivers)]
-    longest = _LONGEST_LEAF_STEP / reach.max(initial=1e-9)
+    longest = LONGEST_LEAF_STEP / reach.max(initial=1e-9)
     length = min(1.0, longest)
     for _ in range(60):
         if (best := whitened.at(here.u + length * step)).height > height:
