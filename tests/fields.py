@@ -59,12 +59,21 @@ def level_and_slope():
     return level
 
 
+def triangle():
+    return pt.stack([pt.stack([scale("a"), 0]), pt.stack([pm.Normal("c", 0, 0.3), scale("b")])])
+
+
 def vector_walk():
-    factor = pt.stack([pt.stack([scale("a"), 0]), pt.stack([pm.Normal("c", 0, 0.3), scale("b")])])
     start = pm.MvNormal.dist(np.zeros(2), np.eye(2))
     return pm.MvGaussianRandomWalk(
-        "x", np.zeros(2), chol=factor, init_dist=start, shape=(12, 2)
+        "x", np.zeros(2), chol=triangle(), init_dist=start, shape=(12, 2)
     ).ravel()
+
+
+def on_a_grid(rows=5, columns=5):
+    kernels = [pm.gp.cov.Matern32(1, 2 * scale(name)) for name in ("down", "across")]
+    axes = [np.linspace(0, 3, count)[:, None] for count in (rows, columns)]
+    return pm.gp.LatentKron(cov_funcs=kernels).prior("f", axes)[:ROWS]
 
 
 def second_order_scan():
@@ -96,9 +105,9 @@ def simultaneous():
     return scale() * pm.MvNormal("x", 0, tau=step.T @ step)[TWICE]
 
 
-def process(**options):
+def process(times=TIMES, **options):
     kernel = scale("amplitude") ** 2 * pm.gp.cov.Matern32(1, 2 * scale("length"))
-    return pm.gp.Latent(cov_func=kernel).prior("f", pm.Data("times", TIMES[:, None]), **options)
+    return pm.gp.Latent(cov_func=kernel).prior("f", pm.Data("times", times[:, None]), **options)
 
 
 def beside_slopes():
@@ -139,6 +148,10 @@ FIELDS = {
     ),
     "scan with two outputs": level_and_slope,
     "vector walk": vector_walk,
+    "correlated steps": lambda: (pm.Normal("z", shape=(12, 2)) @ triangle().T).cumsum(0).ravel(),
+    "correlated steps by rows": lambda: (
+        (triangle() @ pm.Normal("z", shape=(12, 2)).T).cumsum(1).ravel()
+    ),
     "second-order scan": second_order_scan,
     "second differences": lambda: differenced(2),
     "seasonal sums": seasonal,
@@ -160,6 +173,8 @@ FIELDS = {
     ],
     "process": process,
     "process with gaps": lambda: process()[np.arange(ROWS) // 3 * 3 + 2],
+    "long process": lambda: process(np.linspace(0, 15, 5 * ROWS)).reshape((ROWS, 5)).mean(1),
+    "process on a grid": on_a_grid,
     "centred process": lambda: process(reparameterize=False),
     "process and walk": lambda: process() + FIELDS["random walk"](),
     "beside correlated slopes": beside_slopes,

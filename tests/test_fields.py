@@ -21,7 +21,7 @@ from tests.checks import (
     through_sample,
 )
 from tests.densities import interpreted, spreads_compared
-from tests.fields import FIELDS, LATTICE, ROWS, START, TIMES, field_model, scale
+from tests.fields import FIELDS, LATTICE, ROWS, START, TIMES, field_model, on_a_grid, scale
 
 COMPILED = ["AR(2) with a constant", "islands", "two covariances", "process and walk"]
 
@@ -198,4 +198,11 @@ def test_a_process_past_the_limit_is_refused(reparameterize):
         f = gp.prior("f", np.arange(1001.0)[:, None], reparameterize=reparameterize)
         pm.Poisson("y", pt.exp(f), observed=np.ones(1001))
         with pytest.raises(UnsupportedModelError, match="order 1,001, and the limit is 1,000"):
+            BIWLSMetropolis()
+
+
+def test_a_large_grid_is_refused():
+    with pm.Model():
+        pm.Poisson("y", pt.exp(on_a_grid(60, 60)), observed=np.ones(ROWS))
+        with pytest.raises(UnsupportedModelError, match="order 3,600, and the limit is 128"):
             BIWLSMetropolis()

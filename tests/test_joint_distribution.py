@@ -39,6 +39,7 @@ def test_scale_move():
 KINDS_OF_FIELD = [
     *("AR(2) with a constant", "batched AR", "random walk", "cumsum", "scan", "second differences"),
     *("BYM2", "islands", "CAR", "Leroux", "pedigree", "two covariances", "process"),
+    "correlated steps",
 ]
 
 

@@ -66,7 +66,8 @@ def assemble(
         raise NotFields(*failed)
     links = np.diff(values.effects.link_start)
     processes = _names(blocks, np.sort(values.effects.coordinate[links > FEW_LINKS]))
-    is_dense = bool(processes) and len(links) <= max(_DENSE_ANYWAY, _DENSE_MULTIPLE * links.max())
+    most = max(_DENSE_ANYWAY, _DENSE_MULTIPLE * int(links.max(initial=0)))
+    is_dense = bool(processes) and len(links) <= most
     if ties.fields and not is_dense and np.sum(links**2) > _MOST_LINK_PAIRS:
         raise UnsupportedModelError(
             f"The dense covariance of {quoted(processes)} cannot share a factor with the "

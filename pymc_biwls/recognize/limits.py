@@ -1,5 +1,6 @@
 """Refuse a model that is too large, before allocating for it."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,6 +16,7 @@ from pymc_biwls.regression import MAX_DENSE_COEFFICIENTS
 
 # Of a dense covariance that is factored for each gradient, and of one that is decomposed once
 MOST_SAMPLED_ORDER, MOST_FIXED_ORDER = 1000, 5000
+_MOST_KRONECKER_ORDER = 128  # past which NUTS, which never forms the product, is the faster
 
 
 def check_order(owner: str, order: int, limit: int) -> None:
@@ -33,13 +35,14 @@ def check_size(graph: ModelGraph, sampled: Sequence[str]) -> None:
             check_order(f"'{name}'", graph.values[name].type.shape[-1], MOST_FIXED_ORDER)
     needed = 0
     for name in graph.terms.keys() - graph.values.keys():
+        orders = []
         for node in toposort([graph.terms[name]]):
             if (
                 operation(node.outputs[0]) is ops.Cholesky
                 and graph.inspector.roots(node.out) & values
             ):
-                order = graph.inspector.shape(node.inputs[0])[-1]
-                check_order(f"a process in '{name}'", order, MOST_SAMPLED_ORDER)
+                orders.append(graph.inspector.shape(node.inputs[0])[-1])
+                check_order(f"a process in '{name}'", orders[-1], MOST_SAMPLED_ORDER)
             if (
                 operation(node.outputs[0]) not in ops.DOTS
                 or not graph.inspector.roots(node.out) & values
@@ -54,6 +57,8 @@ def check_size(graph: ModelGraph, sampled: Sequence[str]) -> None:
                         shape = graph.inspector.shape(operand)
                         if shape[axis] > MAX_DENSE_COEFFICIENTS and shape != (1, shape[axis]):
                             raise too_wide(name, shape[axis], MAX_DENSE_COEFFICIENTS)
+        if len(orders) > 1 and (order := math.prod(orders)) in map(graph.inspector.size, values):
+            check_order(f"a Kronecker process in '{name}'", order, _MOST_KRONECKER_ORDER)
         if needed > (available := psutil.virtual_memory().available):
             raise UnsupportedModelError(
                 f"The design of '{name}' needs {needed / 1e9:,.1f} GB, and "

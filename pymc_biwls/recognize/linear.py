@@ -164,7 +164,7 @@ class LinearReader:
             return self._update
         if kind is ops.Switch and not varies[0]:
             return self._switch
-        if kind is ops.CumOp and node.op.mode == "add" and node.inputs[0].ndim == 1:
+        if kind is ops.CumOp and node.op.mode == "add":
             return self._cumulative_sum
         if kind in ops.DOTS:
             return self._dot
@@ -262,7 +262,9 @@ class LinearReader:
 
     def _cumulative_sum(self, node: Apply) -> Form:
         form = self.form(node.inputs[0])
-        return form.mapped(sp.csr_array(np.tri(form.size)), form.shape)
+        sums = [sp.eye_array(length) for length in form.shape]
+        sums[node.op.axis] = sp.csr_array(np.tri(form.shape[node.op.axis]))
+        return form.mapped(sp.csr_array(reduce(sp.kron, sums)), form.shape)
 
     def _sum(self, node: Apply) -> Form:
         (summand,) = node.inputs

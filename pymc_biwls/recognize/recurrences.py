@@ -52,6 +52,8 @@ def inverted(
     output: Variable, noises: Collection[Variable], inspector: Inspector
 ) -> Inversion | None:
     """By the first of `noises` that has one element, times a scale, in each late step."""
+    if _is_mixing(output.owner, inspector):
+        return _unmixed(output, noises, inspector)
     if not (recurrence := _recurrence(output, inspector)):
         return None
     length, *state = inspector.shape(whole := pt.moveaxis(output, recurrence.axis, 0))
@@ -67,8 +69,7 @@ def inverted(
         def like_noise(late: Variable, noise: Variable = noise) -> Variable:
             return pt.moveaxis(late, 0, recurrence.axis).reshape(noise.type.shape)
 
-        series = noise.type(noise.name)
-        inspector.point[series] = np.zeros(noise.type.shape, dtype=noise.dtype)
+        series = _like(noise, inspector)
         new = pt.moveaxis(series.reshape(shape), recurrence.axis, 0)
         new = pt.concatenate([recurrence.lead(lead), new]) if lead else new
         step = like_noise(recurrence.step(new)[lead:])
@@ -90,16 +91,59 @@ def inverted(
     return None
 
 
-def _adds_noise(
-    inspector: Inspector, noise: Variable, scale: Variable, added: Variable, early: Variable
-) -> bool:
-    """Whether linear maps are the diagonal `scale`, which keeps its sign, and zero."""
-    rng, signs = np.random.default_rng(0), set()
-    roots = sorted(inspector.roots(added) | inspector.roots(early) | {noise}, key=str)
+def _is_mixing(node: Apply, inspector: Inspector) -> bool:
+    """Whether a small sampled matrix multiplies a long one, as it does correlated noise."""
+    if operation(node.outputs[0]) is not ops.Dot or not all(map(inspector.roots, node.inputs)):
+        return False
+    shape = inspector.shape(node.out)
+    return len(shape) == 2 and min(shape) < _SHORTEST <= max(shape)
+
+
+def _unmixed(
+    output: Variable, noises: Collection[Variable], inspector: Inspector
+) -> Inversion | None:
+    """Noise times a Cholesky factor stands for the noise, and its series can then stand for it."""
+    left, right = output.owner.inputs
+    own, matrix = sorted([left, right], key=inspector.size, reverse=True)
+    is_turned = operation(own) is ops.DimShuffle
+    noise, (order, other) = own.owner.inputs[0] if is_turned else own, inspector.shape(matrix)
+    if noise not in noises or noise.ndim != 2 or order != other or noise in inspector.roots(matrix):
+        return None
+    values = np.array([evaluate([matrix], x)[0] for x in _probes(inspector, [matrix])])
+    is_lower = not np.triu(values, 1).any()
+    if (not is_lower and np.tril(values, -1).any()) or values.diagonal(0, 1, 2).min() <= 0:
+        return None
+    series, turn = _like(noise, inspector), pt.transpose if is_turned else pt.as_tensor
+    steps, inverse = turn(series), pt.linalg.solve_triangular(matrix, np.eye(order), lower=is_lower)
+    found = turn(steps @ inverse if own is left else inverse @ steps)
+    graphs = inspector.tidy([x.astype(noise.dtype) for x in (found, steps)], {})
+    replaced = dict(zip([noise, output], graphs, strict=True))
+    return Inversion(series, replaced, turn(output), -pt.log(abs(pt.diagonal(matrix))).mean())
+
+
+def _like(noise: Variable, inspector: Inspector) -> Variable:
+    series = noise.type(noise.name)
+    inspector.point[series] = np.zeros(noise.type.shape, dtype=noise.dtype)
+    return series
+
+
+def _probes(inspector: Inspector, graphs: list[Variable]) -> Iterator[dict[Variable, np.ndarray]]:
+    """Random values, near the initial point, of all that `graphs` take."""
+    rng = np.random.default_rng(0)
+    roots = sorted(frozenset().union(*map(inspector.roots, graphs)), key=str)
     for _ in range(_PROBES):
         point = {x: inspector.point[x] for x in roots}
         for x in (x for x in roots if x.dtype.startswith("float")):
             point[x] = np.asarray(point[x] + rng.uniform(-1, 1, point[x].shape), dtype=x.dtype)
+        yield point
+
+
+def _adds_noise(
+    inspector: Inspector, noise: Variable, scale: Variable, added: Variable, early: Variable
+) -> bool:
+    """Whether linear maps are the diagonal `scale`, which keeps its sign, and zero."""
+    signs = set()
+    for point in _probes(inspector, [added, early, noise]):
         scales, found, wrong = evaluate([scale, added, early], point)
         slack = np.sqrt(np.finfo(found.dtype).eps) * abs(found).max()
         if (
@@ -173,6 +217,8 @@ def candidates(graphs: Sequence[Variable], inspector: Inspector) -> list[Variabl
     found, used = [x for x in nodes if _may_recur(x, inspector)], {*graphs}
     if found:
         used.update(x for node in nodes for x in node.inputs)
+        steps = [x for y in found if operation(y.outputs[0]) is not ops.Dot for x in y.inputs]
+        found = [x for x in toposort(steps) if _is_mixing(x, inspector)] + found
     # A level comes before its slope, which then no longer hides behind the scan.
     return [
         x

@@ -65,7 +65,10 @@ def check_crossed_products(structure: Structure) -> None:
         for name, block in structure.blocks.items()
         if np.count_nonzero(uses[block.span] > 2) >= _FEWEST_CROSSED
     ]
-    if not crossed and len(structure.products) > 4 * structure.size + 1000:
+    # A Kronecker product of Cholesky factors has a product for each link.
+    most = 4 * structure.size + len(structure.effects.link_source) + 1000
+    if not crossed and len(structure.products) > most:
+        uses[structure.drivers] += 1
         names = quoted(name for name, x in structure.blocks.items() if uses[x.span].any())
         raise UnsupportedModelError(
             f"The predictors multiply {names} by too many other sampled values. {USE_NUTS}"
