@@ -20,6 +20,8 @@ benchmark: .venv/has-benchmark
 validate: $(READY)
 	$(BIN)/pytest -q -n 2 -m long
 	$(BIN)/python -m tests.validation.calibration
+	$(BIN)/python -m tests.validation.calibration --sampled --output benchmark-results/sampled \
+		--models logistic "rare event" count ordinal mixed
 	$(BIN)/python -m tests.validation.sweep
 
 notebooks: $(READY)

@@ -8,6 +8,7 @@ import numpy as np
 
 from pymc_biwls.density.density import Density
 from pymc_biwls.errors import USE_NUTS
+from pymc_biwls.explanation import split_line
 from pymc_biwls.geometry.curvature import Curvature
 from pymc_biwls.geometry.mode import climb, dispersed_start, within_reach
 from pymc_biwls.geometry.whitening import Whitened
@@ -17,7 +18,7 @@ from pymc_biwls.mcmc.hopping import HoppingWalk
 from pymc_biwls.mcmc.textbook import TextbookWalk
 from pymc_biwls.mcmc.warmup import Adaptation, WarmUp
 from pymc_biwls.native.routine import Halt
-from pymc_biwls.posterior import PointType, Posterior, Proposal
+from pymc_biwls.posterior import PointType, Posterior, Proposal, log
 
 _BATCH_WORK = 2e8  # about a twentieth of a second, so that progress stays prompt
 _BATCH_NUMBERS = 2**18
@@ -44,6 +45,9 @@ class Chain:
         self._density = Density(posterior.layout, self.given, helpers, halt)
         self._curvature = Curvature(self._density)
         modes = posterior.modes_from(self._curvature, point)
+        if posterior.split and len(modes) == 1 and modes[0] is posterior.modes[0]:
+            self._density = Density(posterior.split, self.given, helpers, halt)
+            self._curvature = Curvature(self._density)
         kind = TextbookWalk if posterior.options.proposal == "gamerman" else HeldWalk
         walks = [kind(Whitened(self._density, x.metric), x.coordinates, self._rng) for x in modes]
         self._modes, self._walks = modes, walks
@@ -69,9 +73,9 @@ class Chain:
 
     def warm_up(self, tune: int = 0) -> Iterator[Batch]:
         """Adapt for as long as it takes, and yield the first `tune` of the draws that it makes."""
-        warm_up = WarmUp(self._curvature, self._posterior.options.target_accept, tune)
         self.trouble = None
         hopping = self.walk if isinstance(self.walk, HoppingWalk) else None
+        warm_up = WarmUp(self._curvature, self._posterior.options.target_accept, tune)
         for number, walk in enumerate(x for x in self._walks if isinstance(x, HeldWalk)):
             advance = partial(hopping.advance_within, number) if hopping else walk.advance
             if hopping and number != hopping.present:
@@ -85,6 +89,8 @@ class Chain:
                 tune -= batch.draws
                 state = warm_up.update(state, batch)
                 walk.use(state.metric, state.scheme)
+            if guide := state.scheme.guide:
+                log.info(f"BIWLSMetropolis: {split_line(guide.density.layout, guide.stride)}")
             if state.laggard is not None:
                 self.trouble = (
                     "The warm-up of a BIWLSMetropolis chain ended without a fit: "

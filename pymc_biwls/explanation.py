@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from pymc_biwls.bambi_models import pymc_model
+from pymc_biwls.density.layout import Layout
 from pymc_biwls.errors import UnsupportedModelError, listed
 from pymc_biwls.recognize.reader import Recognition, recognize
 from pymc_biwls.regression import Regression
@@ -100,6 +101,17 @@ def summary_line(recognition: Recognition) -> str:
     parts = [found, f"takes {listed(recognition.coordinates.blocks)}"]
     parts += [f"leaves {name} to PyMC (it {why})" for name, why in recognition.left_out.items()]
     return "BIWLSMetropolis: " + "; ".join([*parts, *recognition.unread.values()])
+
+
+def split_line(layout: Layout, stride: int = 0) -> str:
+    """Which rows the sub-steps read, and how the rest are tested: by sample, unless by `stride`."""
+    test = f"a full pass follows every {stride}" if stride else "a Poisson sample tests the rest"
+    return "; ".join(
+        f"sub-steps read {design.rows:,} of the {light.whole.rows:,} distinct rows of {name}, "
+        f"and {test}"
+        for name, _, design, _, light in layout.parts
+        if light
+    )
 
 
 def _terms(recognition: Recognition, likelihood: str) -> str:

@@ -1,8 +1,10 @@
 """A model made ready to sample."""
 
 import logging
+import os
 import time
 from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any, Literal, NamedTuple
 
@@ -14,7 +16,8 @@ from pymc_biwls.check import Reference, check
 from pymc_biwls.density.density import Density
 from pymc_biwls.density.layout import lay_out
 from pymc_biwls.errors import InvalidDataError, NoFiniteStart, quoted, refusing
-from pymc_biwls.explanation import summary_line
+from pymc_biwls.explanation import split_line, summary_line
+from pymc_biwls.geometry.bounded_rows import with_bounded_rows
 from pymc_biwls.geometry.curvature import Curvature
 from pymc_biwls.geometry.mode import Mode
 from pymc_biwls.geometry.search import find_modes, with_start
@@ -73,12 +76,27 @@ class Posterior:
 
         with refusing(f"prepare the log density of {quoted(self.coordinates.blocks)}"):
             self.layout = lay_out(recognition.regression, with_effects)
-            density = Density(self.layout, self.coordinates.given_values(point))
-            with one_blas_thread():
+            with one_blas_thread(), ThreadPoolExecutor(os.cpu_count()) as helpers:
+                density = Density(self.layout, self.coordinates.given_values(point), helpers)
                 began = time.perf_counter()
                 self.modes = self._search(Curvature(density), point)
                 self.search_seconds = time.perf_counter() - began
                 check(self.graph, self.coordinates, density, self.modes, self._starts(point))
+                began = time.perf_counter()
+                self._split_tall_data(density)
+                self.search_seconds += time.perf_counter() - began
+
+    def _split_tall_data(self, density: Density) -> None:
+        """Set `split`, the layout for chains near the one mode, and store what they read often."""
+        parts, mode = self.layout.parts, self.modes[0]
+        is_tall = any(part.design.is_borrowed for part in parts)
+        if is_tall and len(self.modes) == 1 and not self.coordinates.given:
+            parts = with_bounded_rows(density, mode.coordinates)
+        parts = [part._replace(design=part.design.stored()) for part in parts]
+        wholes = [x._replace(design=x.light.whole, light=None) if x.light else x for x in parts]
+        self.layout, split = (self.layout._replace(parts=x) for x in (wholes, parts))
+        self.split = split if split.test_work else None
+        self.summary += f"; {split_line(split)}" if self.split else ""
 
     def modes_from(self, curvature: Curvature, point: PointType) -> list[Mode]:
         """`modes`, unless `point` has other given values, or `initvals` that lead further."""

@@ -151,7 +151,7 @@ class BIWLSMetropolis(compat.BlockedStep):
     @property
     def snapshot(self) -> bytes:
         """All that the chain's next draws depend on, for PyMC's `sampling_state`."""
-        model, file = {id(self.posterior): 0, id(self.posterior.layout): 1}, io.BytesIO()
+        model, file = {id(x): k for k, x in enumerate(self._shared_parts())}, io.BytesIO()
 
         class WithoutTheModel(pickle.Pickler):
             def persistent_id(self, part: Any) -> int | None:
@@ -163,9 +163,19 @@ class BIWLSMetropolis(compat.BlockedStep):
     @snapshot.setter
     def snapshot(self, snapshot: bytes) -> None:
         class WithTheModel(pickle.Unpickler):
-            persistent_load = (self.posterior, self.posterior.layout).__getitem__  # type: ignore
+            persistent_load = self._shared_parts().__getitem__  # type: ignore
 
         self._progress, self._chain = WithTheModel(io.BytesIO(snapshot)).load()
+
+    def _shared_parts(self) -> tuple:
+        layout = self.posterior.layout
+        return (
+            self.posterior,
+            layout,
+            self.posterior.split,
+            *layout,
+            *(x.design for x in layout.parts),
+        )
 
     def setup_chain(self, rng: np.random.Generator, tune: int, draws: int) -> None:
         super().setup_chain(rng, tune, draws)

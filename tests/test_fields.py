@@ -143,7 +143,10 @@ def test_a_long_walk_stays_sparse():
         walk = scale() * pm.Normal("z", shape=20_000).cumsum()
         pm.Poisson("y", pt.exp(walk), observed=np.random.default_rng(0).poisson(3, 20_000))
         posterior = BIWLSMetropolis().posterior
-    assert posterior.layout.mixing.nnz + posterior.layout.parts[0].design.entries < 3 * 20_000
+    assert (
+        posterior.layout.mixing.nnz + posterior.layout.parts[0].design.entries.value.size
+        < 3 * 20_000
+    )
     assert len(posterior.modes[0].metric.conditionals.column) < 3 * 20_000
 
 

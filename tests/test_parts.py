@@ -100,7 +100,8 @@ def test_warm_up_is_short_only_while_proposals_are_accepted(accept):
         u, statistics = rng.standard_normal((state.wanted, 3)), np.zeros(len(STATISTICS))
         statistics[0] = accept
         x = state.metric.offset + state.metric.root.colour(u.T).T
-        state = warm_up.update(state, Batch(x, np.tile(statistics, (len(u), 1)), -u))
+        statistics = np.tile(statistics, (len(u), 1))
+        state = warm_up.update(state, Batch(x, statistics, -u, statistics[:, :1]))
     assert (state.done == 24, state.scheme.substeps == 1) == (accept == 1,) * 2
     assert first == Adaptation(first.metric)
 

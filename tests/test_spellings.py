@@ -161,8 +161,8 @@ def test_sparse_design_stays_sparse():
         eta = pytensor.sparse.dot(pytensor.sparse.as_sparse_variable(matrix), b(400))
         pm.Bernoulli("y", logit_p=eta, observed=rng.integers(0, 2, 3000))
     design = BIWLSMetropolis(model=model).posterior.layout.parts[0].design
-    assert design.dense.size == 0
-    assert design.entries == matrix.nnz
+    assert design.dense.count == 0
+    assert design.entries.value.size == matrix.nnz
 
 
 def two_parameter_item_response():

@@ -245,13 +245,13 @@ def test_standardised_rare_dummies_become_sparse_exactly():
     design, y = logistic_data(rows=4000, columns=16)
     design[:, 4:] = (design[:, 4:] > 2.2) * 3.0 - 0.04
     posterior = assert_read_exactly(logistic_model(design, y), spread=0.2)
-    assert posterior.layout.parts[0].design.dense.shape[1] == 4
+    assert posterior.layout.parts[0].design.dense.count == 4
 
 
 def test_30000_groups_stay_sparse_and_their_scale_mixes():
     model = small_groups(30_000)
     structure, parts, *_ = BIWLSMetropolis(model=model).posterior.layout
-    assert parts[0].design.dense.shape[1] == 3
+    assert parts[0].design.dense.count == 3
     assert len(structure.head) == 4
     scale = through_sample(model, 150, var_names=["group_sigma"]).posterior["group_sigma"].values
     assert scale.mean() == pytest.approx(1, abs=0.04)

@@ -16,8 +16,9 @@ from pymc_biwls.benchmark.mixed import MIXED_MODELS
 from pymc_biwls.benchmark.regressions import LOGISTIC, REGRESSIONS
 from pymc_biwls.benchmark.runner import DEFAULT_SAMPLERS, compare, require
 from pymc_biwls.benchmark.samplers import PACKAGES, SAMPLERS
+from pymc_biwls.benchmark.tall import TALL_MODELS
 
-CASES = REGRESSIONS | MIXED_MODELS | FIELD_MODELS
+CASES = REGRESSIONS | MIXED_MODELS | FIELD_MODELS | TALL_MODELS
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -191,13 +191,13 @@ def _polya_gamma(model: pm.Model, settings: Settings, seed: int) -> Outcome:
     from polyagamma import random_polyagamma
 
     layout, burn_in = _plain_logistic(model), 100
-    structure, design = layout.structure, layout.parts[0].design
+    structure, design = layout.structure, layout.parts[0].design.stored()
     prior_precision = structure.priors.precision.toarray()
     if layout.mixing[:, [structure.size]].nnz:
         raise NotApplicable
-    columns = np.hstack([np.hstack(design.dense)[:, : design.rows].T, design.sparse[0].toarray()])
+    columns = np.hstack([design.dense.matrix()[:, : design.rows].T, design.sparse[0].toarray()])
     X = columns @ layout.mixing[:, : structure.size].toarray()
-    counts, y = np.hstack(design.outcomes)[:, : design.rows]
+    counts, y = design.outcomes.matrix()[:, : design.rows]
     pull = X.T @ (counts * (y - 0.5)) + prior_precision @ structure.priors.mean
 
     def chain(number: int) -> tuple:

@@ -1,6 +1,6 @@
 """The log density and its gradient in the coordinates."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from itertools import pairwise
 from typing import NamedTuple
@@ -8,11 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_biwls.density import stages
-from pymc_biwls.density.design import BLOCK, weight_pairs
-from pymc_biwls.density.layout import Layout
+from pymc_biwls.density.columns import BLOCK
+from pymc_biwls.density.layout import Layout, Part
 from pymc_biwls.density.leaves import Leaves
 from pymc_biwls.density.row_pass import bind_pass
-from pymc_biwls.matrices import Matrix, block_diagonal
+from pymc_biwls.families.expansion import weight_pairs
+from pymc_biwls.matrices import Matrix, block_diagonal, compact
 from pymc_biwls.native.routine import VALUE, WEIGHTS, Halt, InParallel, bind, in_order
 
 _SHARD_WORK = 2_000_000  # half a millisecond, against a tenth of that to wake a thread
@@ -47,16 +48,31 @@ class Density:
         self.layout, self.structure, self.work = layout, layout.structure, layout.work
         self._helpers, self.halt, self.leaves = helpers, halt or Halt(), Leaves(layout, given)
         tape, priors, effects = self.leaves.tape, self.structure.priors, self.leaves.effects
-        self._tape, self._weights = tape, list[np.ndarray]()
-        multipliers, self._scores = np.zeros((2, layout.mixing.shape[0]))
+        self._tape, self._weights, self._last_model = (
+            tape,
+            list[np.ndarray](),
+            dict[bytes, WorkingModel](),
+        )
+        self.multipliers, self._scores = multipliers, _ = np.zeros((2, layout.mixing.shape[0]))
+        passes = []
+        for part, span in zip(layout.parts, layout.spans, strict=True):
+            routines, weights = self.bind_rows(
+                part, multipliers[span], tape.log_f, self._scores[span]
+            )
+            passes += routines
+            self._weights.append(weights)
         pieces = zip(layout.term_code, map(self.leaves.views, priors.other_terms), strict=True)
         other_terms = [code.bind_gradient(*views, tape.log_f) for code, views in pieces]
         there, back, precision = layout.operators
+        to_multipliers = [
+            bind(stages.scale_effects, effects, tape),
+            bind(stages.sparse_product, there, tape.values, multipliers),
+        ]
+        self._to_multipliers = in_order([self.leaves.forward, *to_multipliers])
         self.terms = in_order(
             [
-                bind(stages.scale_effects, effects, tape),
-                bind(stages.sparse_product, there, tape.values, multipliers),
-                *self._bind_passes(multipliers),
+                *to_multipliers,
+                *passes,
                 bind(stages.sparse_product, back, self._scores, tape.adjoint),
                 bind(stages.scale_effects_back, effects, tape),
                 bind(stages.normal_prior, priors.mean, precision, tape),
@@ -70,33 +86,52 @@ class Density:
         """Without the routines, which hold addresses of this process."""
         return Density, (self.layout, self.leaves.given)
 
-    def _bind_passes(self, multipliers: np.ndarray) -> list:
-        """Tall data are cut into shards by their size alone, so threads never change a result."""
-        passes, first = [], 0
-        for _, family, design, _ in self.layout.parts:
-            span = slice(first, first := first + design.columns)
-            blocks, pairs = len(design.dense), len(weight_pairs(len(design.is_shared)))
-            self._weights.append(weights := np.zeros((blocks, pairs, BLOCK)))
-            count = int(np.clip(design.work // _SHARD_WORK, 1, min(_MAX_SHARDS, blocks)))
-            sums = np.zeros((count, 1 + design.columns + _CACHE_LINE))
-            edges = np.linspace(0, blocks, count + 1).astype(int)
-            shards: list = [
-                bind_pass(family, design, range(*ends), multipliers[span], row, weights)
-                for ends, row in zip(pairwise(edges), sums, strict=True)
-            ]
-            if self._helpers and count > 1:
-                shards = [InParallel(shards, self._helpers, self.halt)]
-            passes += [*shards, bind(stages.add_shards, sums, self._tape.log_f, self._scores[span])]
-        return passes
+    def bind_rows(
+        self, part: Part, multipliers: np.ndarray, log_f: np.ndarray, scores: np.ndarray
+    ) -> tuple[list, np.ndarray]:
+        """Routines that add a part to `log_f` and set its `scores`, and where they add weights.
+
+        Tall data are cut into shards by their size alone, so threads never change a result.
+        """
+        design = part.design
+        weights = np.zeros((design.blocks, len(weight_pairs(len(design.is_shared))), BLOCK))
+        count = min(max(design.work // _SHARD_WORK, 1), _MAX_SHARDS, design.blocks)
+        sums = np.zeros((count, 1 + design.columns + _CACHE_LINE))
+        edges = np.linspace(0, design.blocks, count + 1).astype(int)
+        routines: list = [
+            bind_pass(part.family, design, range(*ends), multipliers, row, weights)
+            for ends, row in zip(pairwise(edges), sums, strict=True)
+        ]
+        if self._helpers and count > 1:
+            routines = [InParallel(routines, self._helpers, self.halt)]
+        routines.append(bind(stages.add_shards, sums, log_f, scores))
+        if part.light:
+            routines.append(
+                bind(stages.add_quadratic, part.light.quadratic, multipliers, log_f, scores)
+            )
+        return routines, weights
+
+    def each(self, function: Callable, items: Sequence) -> Iterator:
+        """Like `map`, on the helpers if there are any."""
+        return (self._helpers.map if self._helpers and len(items) > 1 else map)(function, items)
+
+    def with_parts(self, parts: list[Part]) -> "Density":
+        layout = self.layout._replace(parts=parts)
+        return Density(layout, self.leaves.given, self._helpers, self.halt)
 
     def with_rows(self, rows: Sequence[np.ndarray | None]) -> "Density":
         """The density in which some rows of each likelihood stand for all of them."""
-        parts = [
-            part if chosen is None else part._replace(design=part.design.take(chosen))
-            for part, chosen in zip(self.layout.parts, rows, strict=True)
-        ]
-        layout = self.layout._replace(parts=parts)
-        return Density(layout, self.leaves.given, self._helpers, self.halt)
+        return self.with_parts(
+            [
+                part if x is None else part._replace(design=part.design.standing_for_all(x))
+                for part, x in zip(self.layout.parts, rows, strict=True)
+            ]
+        )
+
+    def multipliers_at(self, coordinates: np.ndarray) -> np.ndarray:
+        self._tape.coordinates[:] = coordinates
+        self._to_multipliers(work=0)
+        return self.multipliers.copy()
 
     def at(self, coordinates: np.ndarray, order: int = VALUE) -> tuple[float, np.ndarray]:
         """log f, up to a constant, and its gradient."""
@@ -116,6 +151,9 @@ class Density:
         return np.nan_to_num(self._tape.gradient, posinf=0, neginf=0)
 
     def working_model(self, points: Sequence[np.ndarray] | np.ndarray) -> WorkingModel:
+        """The last is kept if it took a pass over tall data, and no other step can change it."""
+        if (key := np.asarray(points).tobytes()) in self._last_model:
+            return self._last_model[key]
         for weights in self._weights:
             weights[:] = 0
         values, scores = np.zeros_like(self._tape.values), np.zeros_like(self._scores)
@@ -123,9 +161,16 @@ class Density:
             self.at(point, WEIGHTS)
             values += self._tape.values
             scores += self._scores
-        grams = [x.design.gram(w) for x, w in zip(self.layout.parts, self._weights, strict=True)]
+        grams = []
+        for part, weights in zip(self.layout.parts, self._weights, strict=True):
+            grams.append(part.design.gram(weights, self.each))
+            if part.light:
+                grams[-1] = compact(grams[-1] + len(points) * part.light.quadratic.gram)
         sums = np.sum(points, axis=0), values, scores, block_diagonal(grams)
-        return WorkingModel(*(total / len(points) for total in sums))
+        model = WorkingModel(*(total / len(points) for total in sums))
+        if any(part.design.is_borrowed for part in self.layout.parts) and not self.leaves.given:
+            self._last_model = {key: model}
+        return model
 
 
 def usable(log_f: float, gradient: np.ndarray) -> float:

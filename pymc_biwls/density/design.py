@@ -1,53 +1,46 @@
 """The columns of a likelihood's predictors, laid out for a pass that stays in cache."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from itertools import combinations_with_replacement
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 
+from pymc_biwls.density.columns import BLOCK, CHUNK, BorrowedColumns, Rows, StoredColumns
+from pymc_biwls.families.expansion import weight_pairs
 from pymc_biwls.matrices import Matrix, compact, symmetric
 from pymc_biwls.regression import Predictor
+from pymc_biwls.sparse_cholesky import Sparse, for_routines
 
-BLOCK = 256
-"""Rows in a block: with a few dozen columns, a block fits the first-level cache."""
-
-_CHUNK = 16 * BLOCK
 _MERGE_BELOW = 0.85  # the share of distinct rows under which merging repays its cost
 _MERGE_SAMPLE = 20_000
+_CHUNK_ENTRIES = 2**19  # a few megabytes, on which Python's share of the work is small
 
 
-def weight_pairs(predictors: int) -> list[tuple[int, int]]:
-    """The order in which a row's weights are stored."""
-    return list(combinations_with_replacement(range(predictors), 2))
+class SparseEntries(NamedTuple):
+    """The sparse columns, as a pass reads them."""
 
-
-class DesignArrays(NamedTuple):
-    """What a pass reads."""
-
-    dense: np.ndarray
-    """(blocks, columns, BLOCK); predictor k has those from `dense_start[k]` up to the next."""
-    dense_start: np.ndarray
-    outcomes: np.ndarray
-    """For each block, how often each row occurs, then each of its outcomes."""
-    entry_start: np.ndarray
-    """Where each block's sparse entries begin."""
-    entry_slot: np.ndarray
+    start: np.ndarray
+    """Where each block's begin."""
+    slot: np.ndarray
     """`predictor * BLOCK + row within the block`"""
-    entry_column: np.ndarray
-    entry_value: np.ndarray
+    column: np.ndarray
+    value: np.ndarray
 
 
 class Design:
-    """Blocks of rows, with identical rows merged into one and counted.
+    """Rows of columns, with identical rows merged into one and counted.
 
     Given fewer rows than `model_rows`, each stands for an equal share of them.
-    Columns are numbered with all predictors' dense columns first, then all their sparse ones.
+    Columns are numbered with all predictors' dense columns first, then all their sparse ones:
+    predictor k has those from `dense_start[k]`, and from `sparse_start[k]`, up to the next.
+    `outcomes` begin with how often each row occurs.
     `is_shared` tells whether each predictor is the same in all rows, as a dispersion usually is.
+
+    The columns are borrowed until `stored` copies them.
     """
 
     def __init__(
@@ -55,66 +48,117 @@ class Design:
     ) -> None:
         dense = [column for predictor in predictors for column in predictor.dense]
         sparse = [predictor.sparse for predictor in predictors]
-        self.model_rows = model_rows
         kept, counts = _distinct_rows([*dense, *outcomes], sparse)
         if sparse[0].shape[0] < model_rows:
             counts = counts * (model_rows / sparse[0].shape[0])
         if kept is not None:
             dense, outcomes = [x[kept] for x in dense], [y[kept] for y in outcomes]
             sparse = [matrix[kept] for matrix in sparse]
-        self.rows = len(counts)
-        self.dense = _in_blocks(dense, self.rows)
-        self.outcomes = _in_blocks([counts, *outcomes], self.rows)
+        self.rows, self.model_rows, self.sparse = len(counts), model_rows, sparse
+        self.dense: Any = BorrowedColumns(dense)
+        self.outcomes: Any = BorrowedColumns([counts, *outcomes])
         self.dense_start = np.cumsum([0, *(len(predictor.dense) for predictor in predictors)])
-        self.sparse = sparse
         self.sparse_start = len(dense) + np.cumsum([0, *(matrix.shape[1] for matrix in sparse)])
         self.columns = int(self.sparse_start[-1])
-        self._lay_out_entries()
         self.is_shared = tuple(len(predictors) > 1 and x.is_constant() for x in predictors)
 
-    def _lay_out_entries(self) -> None:
-        parts = [matrix.tocoo() for matrix in self.sparse]
-        row = np.concatenate([part.row for part in parts])
-        slot = np.concatenate([k * BLOCK + part.row % BLOCK for k, part in enumerate(parts)])
-        column = np.concatenate([self.sparse_start[k] + part.col for k, part in enumerate(parts)])
-        # Neighbouring entries that add to one number would wait for each other: spread them out.
-        position = np.concatenate(
-            [np.arange(m.nnz) - np.repeat(m.indptr[:-1], np.diff(m.indptr)) for m in self.sparse]
-        )
-        order = np.lexsort((row % 32, position, row // BLOCK))
-        self.arrays = DesignArrays(
-            self.dense,
-            self.dense_start,
-            self.outcomes.reshape(len(self.dense), -1),
-            np.searchsorted(row[order] // BLOCK, np.arange(len(self.dense) + 1)),
-            slot[order].astype(np.uint32),
-            column[order].astype(np.uint32),
-            np.concatenate([part.data for part in parts]).astype(float)[order],
-        )
-        self.entries = len(order)
+    @property
+    def is_borrowed(self) -> bool:
+        return isinstance(self.dense, BorrowedColumns)
 
     @property
+    def blocks(self) -> int:
+        return -(-self.rows // BLOCK)
+
+    @cached_property
     def work(self) -> int:
         """The cost of a pass, in units of one dense entry."""
-        return self.rows * (self.dense.shape[1] + 16 * len(self.sparse)) + 8 * self.entries
+        entries = sum(matrix.nnz for matrix in self.sparse)
+        return self.rows * (self.dense.count + 16 * len(self.sparse)) + 8 * entries
 
-    def dense_columns(self) -> np.ndarray:
-        """A copy, as (columns, rows)."""
-        return _from_blocks(self.dense, np.arange(self.rows))
+    @cached_property
+    def entries(self) -> SparseEntries:
+        filled = [(k, matrix) for k, matrix in enumerate(self.sparse) if matrix.nnz]
+        if not filled:
+            nothing = np.zeros(0, np.uint32)
+            return SparseEntries(np.zeros(self.blocks + 1, int), nothing, nothing, np.zeros(0))
+        parts = [(k, matrix.tocoo()) for k, matrix in filled]
+        row = np.concatenate([part.row for _, part in parts])
+        slot = np.concatenate([k * BLOCK + part.row % BLOCK for k, part in parts])
+        column = np.concatenate([self.sparse_start[k] + part.col for k, part in parts])
+        # Neighbouring entries that add to one number would wait for each other: spread them out.
+        position = np.concatenate(
+            [np.arange(m.nnz) - np.repeat(m.indptr[:-1], np.diff(m.indptr)) for _, m in filled]
+        )
+        order = np.lexsort((row % 32, position, row // BLOCK))
+        return SparseEntries(
+            np.searchsorted(row[order] // BLOCK, np.arange(self.blocks + 1)),
+            slot[order].astype(np.uint32),
+            column[order].astype(np.uint32),
+            np.concatenate([part.data for _, part in parts]).astype(float)[order],
+        )
 
-    def take(self, rows: np.ndarray) -> "Design":
-        """The design in which `rows` stand for all of the rows."""
-        part, outcomes = copy.copy(self), _from_blocks(self.outcomes, rows)
-        outcomes[0] *= self.outcomes[:, 0].sum() / outcomes[0].sum()
-        part.rows, part.sparse = len(rows), [matrix[rows] for matrix in self.sparse]
-        part.dense = _in_blocks(list(_from_blocks(self.dense, rows)), len(rows))
-        part.outcomes = _in_blocks(list(outcomes), len(rows))
-        part._lay_out_entries()
-        part.__dict__.pop("_compact", None)
+    @cached_property
+    def stacked_sparse(self) -> Sparse:
+        """For reading single rows: one predictor's after another's, or none without entries."""
+        if not any(matrix.nnz for matrix in self.sparse):
+            return for_routines(sp.csr_array((0, 0)))
+        nothing = sp.csr_array((0, self.dense.count))
+        return for_routines(sp.block_diag([nothing, *self.sparse], "csr"))
+
+    def stored(self) -> "Design":
+        return self.part(slice(0, self.rows)) if self.is_borrowed else self
+
+    def part(self, rows: Rows) -> "Design":
+        """Some of the rows, stored."""
+        part = copy.copy(self)
+        part.__dict__ = {k: x for k, x in vars(self).items() if not hasattr(Design, k)}  # no caches
+        part.dense, part.outcomes = self.dense.take(rows), self.outcomes.take(rows)
+        part.rows = rows.stop - rows.start if isinstance(rows, slice) else len(rows)
+        if isinstance(rows, np.ndarray) or part.rows < self.rows:
+            part.sparse = [matrix[rows] for matrix in self.sparse]
+            part.model_rows = round(part.outcomes.blocks[:, 0].sum())
         return part
 
-    def gram(self, weights: np.ndarray) -> Matrix:
-        """A'WA over the columns, for `weights` of shape (blocks, pairs of predictors, BLOCK)."""
+    def standing_for_all(self, rows: np.ndarray) -> "Design":
+        """The design in which `rows` stand for all of the rows."""
+        part = self.part(rows)
+        part.outcomes.blocks[:, 0] *= self.model_rows / part.outcomes.blocks[:, 0].sum()
+        part.model_rows = self.model_rows
+        return part
+
+    def chunks(self, width: int = 0) -> list[slice]:
+        """Of the rows, for work that holds each one's dense columns and `width` more numbers."""
+        size = BLOCK * max(4, _CHUNK_ENTRIES // BLOCK // (self.dense.count + width + 1))
+        return [slice(first, min(first + size, self.rows)) for first in range(0, self.rows, size)]
+
+    def predictors(self, multipliers: np.ndarray) -> np.ndarray:
+        """(predictors, points, rows), for `multipliers` of shape (points, columns)."""
+        found = np.empty((len(self.sparse), len(multipliers), self.rows))
+        for k, (matrix, own) in enumerate(zip(self.sparse, found, strict=True)):
+            columns = self.dense.matrix(self._span(k))[:, : self.rows]
+            np.matmul(multipliers[:, self._span(k)], columns, out=own)
+            if matrix.nnz:
+                own += (matrix @ multipliers[:, slice(*self.sparse_start[k : k + 2])].T).T
+        return found
+
+    def column_scores(self, scores: np.ndarray) -> np.ndarray:
+        """From the rows', of shape (predictors, rows)."""
+        padded = StoredColumns.of(scores, self.rows).blocks
+        dense = [
+            np.einsum("bci,bi->c", self.dense.blocks[:, self._span(k)], padded[:, k])
+            for k in range(len(scores))
+        ]
+        return np.concatenate([*dense, *(x @ m for x, m in zip(scores, self.sparse, strict=True))])
+
+    def gram(self, weights: np.ndarray, each: Callable = map) -> Matrix:
+        """A'WA over the columns, for `weights` of shape (blocks, pairs of predictors, BLOCK).
+
+        A borrowed design is stored a chunk at a time, by a function like `map`.
+        """
+        if self.is_borrowed:
+            weighted = StoredColumns(weights)
+            return sum(each(lambda x: self.part(x).gram(weighted.take(x).blocks), self.chunks()))
         count = len(self.sparse)
         blocks: dict[tuple[int, int], Matrix] = {}  # each predictor's dense columns, then sparse
         for pair, (k, m) in enumerate(weight_pairs(count)):
@@ -123,7 +167,7 @@ class Design:
                 for one, other in {(k, m), (m, k)}:
                     if self.sparse[one].shape[1]:
                         weighted = self._compact[one].T * weight.ravel()[: self.rows]
-                        columns = self._scaled(other, slice(None), 1.0)[:, : self.rows]
+                        columns = self.dense.matrix(self._span(other))[:, : self.rows]
                         blocks[count + one, other] = weighted @ columns.T
                         blocks[count + one, count + other] = weighted @ self._compact[other]
         return symmetric(blocks, [*self.dense_start[:-1], *self.sparse_start])
@@ -133,7 +177,7 @@ class Design:
         weights = (
             np.array([[crossed or k == m] for k, m in weight_pairs(len(self.sparse))]) / self.rows
         )
-        return self.gram(np.broadcast_to(weights, (len(self.dense), len(weights), BLOCK)))
+        return self.gram(np.broadcast_to(weights, (self.blocks, len(weights), BLOCK)))
 
     @cached_property
     def _compact(self) -> list[Matrix]:
@@ -142,38 +186,17 @@ class Design:
     def _span(self, predictor: int) -> slice:
         return slice(self.dense_start[predictor], self.dense_start[predictor + 1])
 
-    def _scaled(self, predictor: int, blocks: slice, scale: np.ndarray | float) -> np.ndarray:
-        """Some blocks of a predictor's dense columns times `scale`, as (columns, rows)."""
-        part = self.dense[blocks, self._span(predictor)].transpose(1, 0, 2)
-        return np.multiply(part, scale, order="C").reshape(len(part), part.shape[1] * BLOCK)
-
-    def _dense_product(self, k: int, m: int, weight: np.ndarray) -> np.ndarray:
+    def _dense_product(self, k: int, m: int, weights: np.ndarray) -> np.ndarray:
         total = np.zeros((np.diff(self.dense_start)[k], np.diff(self.dense_start)[m]))
-        for first in range(0, len(self.dense), _CHUNK // BLOCK):
-            blocks = slice(first, first + _CHUNK // BLOCK)
-            if k == m:
-                half = self._scaled(k, blocks, np.sqrt(np.maximum(weight[blocks], 0)))
+        for first in range(0, self.rows, CHUNK):
+            rows = slice(first, first + CHUNK)
+            columns, weight = self.dense.take(rows), weights[first // BLOCK : rows.stop // BLOCK]
+            if k == m and weight.min() >= 0:
+                half = columns.matrix(self._span(k), np.sqrt(weight))
                 total += half @ half.T  # NumPy sees the transpose and uses a symmetric product
             else:
-                total += self._scaled(k, blocks, weight[blocks]) @ self._scaled(m, blocks, 1.0).T
+                total += columns.matrix(self._span(k), weight) @ columns.matrix(self._span(m)).T
         return total
-
-
-def _in_blocks(columns: Sequence[np.ndarray], rows: int) -> np.ndarray:
-    blocks = np.zeros((-(-rows // BLOCK), len(columns), BLOCK))
-    # A chunk of rows at a time, so that a row-major source is read from memory once.
-    for first in range(0, rows, _CHUNK):
-        whole, rest = divmod(min(_CHUNK, rows - first), BLOCK)
-        block, last = first // BLOCK, first + whole * BLOCK
-        for position, column in enumerate(columns):
-            blocks[block : block + whole, position] = column[first:last].reshape(whole, BLOCK)
-            if rest:
-                blocks[-1, position, :rest] = column[last:]
-    return blocks
-
-
-def _from_blocks(blocks: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    return blocks[rows // BLOCK, :, rows % BLOCK].T
 
 
 def _distinct_rows(

@@ -1,5 +1,6 @@
 """Lay a regression out for speed. Nothing here changes its density."""
 
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from pymc_biwls.density.design import Design
 from pymc_biwls.density.field_layout import FieldLayout, lay_out_fields
 from pymc_biwls.density.least_squares import compressed
 from pymc_biwls.density.sparsity import stored_for_speed
+from pymc_biwls.density.stages import Quadratic
 from pymc_biwls.errors import too_wide
 from pymc_biwls.families.base import Family
 from pymc_biwls.matrices import block_diagonal, is_small
@@ -22,6 +24,26 @@ from pymc_biwls.regression import (
 from pymc_biwls.sparse_cholesky import Sparse, for_routines
 
 _EFFECT_WORK, _FIELD_WORK = 100, 400  # of an effect's sweeps there and back, in dense entries
+_ROWS_PER_PAIR = 8  # of columns: a sample needs about p³/√n rows, each at 40 times the cost
+_TALL_WORK = 5e5  # from which a thousand passes take longer than bounding the rows
+
+
+class Bounds(NamedTuple):
+    """Of the light rows' remainders, while `root @ (multipliers - centre)` is shorter than 1."""
+
+    root: np.ndarray
+    cumulative: np.ndarray
+    """From 0, over all the rows. A heavy one adds nothing."""
+    work: float
+    """The cost of a sample of the rows."""
+
+
+class LightRows(NamedTuple):
+    """The rows of `whole` for which a quadratic stands in the sub-steps."""
+
+    whole: Design
+    quadratic: Quadratic
+    bounds: Bounds | None = None
 
 
 class Part(NamedTuple):
@@ -32,6 +54,12 @@ class Part(NamedTuple):
     design: Design
     is_unsure: bool
     """Whether it may have several peaks in what varies from row to row."""
+    light: LightRows | None = None
+    """With these, `design` has the heavy rows alone."""
+
+    @property
+    def work(self) -> int:
+        return self.design.work + bool(self.light) * self.design.columns**2
 
 
 class Layout(NamedTuple):
@@ -46,6 +74,16 @@ class Layout(NamedTuple):
     term_code: list[UserCode]
 
     @property
+    def spans(self) -> list[slice]:
+        """Of each part's columns among the multipliers."""
+        edges = accumulate((part.design.columns for part in self.parts), initial=0)
+        return [slice(*ends) for ends in pairwise(edges)]
+
+    @property
+    def test_work(self) -> float:
+        return sum(x.light.bounds.work for x in self.parts if x.light and x.light.bounds)
+
+    @property
     def dispersions(self) -> np.ndarray:
         """The head coordinates that the fields' weights follow."""
         return self.fields.dispersions if self.fields else self.structure.head[:0]
@@ -53,7 +91,7 @@ class Layout(NamedTuple):
     @property
     def work(self) -> int:
         """The cost of one evaluation, in units of one dense entry of a design."""
-        rows, head = sum(part.design.work for part in self.parts), len(self.structure.head)
+        rows, head = sum(part.work for part in self.parts), len(self.structure.head)
         effects, fields = self.structure.size - head, self.structure.fields
         each = _FIELD_WORK + fields.is_dense * effects**2 if fields else _EFFECT_WORK
         return rows + head**2 + each * effects
@@ -70,6 +108,8 @@ def lay_out(regression: Regression, with_effects: bool = True) -> Layout:
         if likelihood.family.is_least_squares:
             predictors, outcomes = compressed(predictors, outcomes)
         design = Design(predictors, outcomes, likelihood.rows)
+        if not (with_effects and _is_tall(design, likelihood.family)):
+            design = design.stored()
         concave = likelihood.family.concave_in
         if likelihood.family.is_least_squares and design.is_shared[0]:
             concave = len(predictors)  # around one mean, so is it in the log scale
@@ -93,6 +133,12 @@ def lay_out(regression: Regression, with_effects: bool = True) -> Layout:
     code = ([UserCode(*piece) for piece in pieces] for pieces in (leaves, terms))
     there, back, prior = map(for_routines, (mixing, mixing.T.tocsr(), structure.priors.precision))
     return Layout(structure, parts, mixing, (there, back, prior), fields, *code)
+
+
+def _is_tall(design: Design, family: Family) -> bool:
+    """Whether a sample of rows may well replace the pass, so that the design is hardly read."""
+    is_long = design.rows > _ROWS_PER_PAIR * design.columns**2 and design.work > _TALL_WORK
+    return is_long and family.envelope is not None
 
 
 def _with_sparse_effects(structure: Structure, in_dense_columns: np.ndarray) -> Structure:

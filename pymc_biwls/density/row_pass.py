@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import lru_cache, partial
+from typing import NamedTuple
 
 import numpy as np
 import pytensor.tensor as pt
@@ -10,14 +11,27 @@ from pytensor.graph.basic import Variable
 
 from pymc_biwls.compat import define
 from pymc_biwls.density import design as design_module
-from pymc_biwls.density.design import BLOCK, Design, DesignArrays, weight_pairs
+from pymc_biwls.density.columns import BLOCK, load_blocks
+from pymc_biwls.density.design import Design, SparseEntries
 from pymc_biwls.families import SOURCE_FILES
 from pymc_biwls.families.base import Family
+from pymc_biwls.families.envelope import Span
+from pymc_biwls.families.expansion import weight_pairs
 from pymc_biwls.native import routine
-from pymc_biwls.native.routine import GRADIENT, ORDER, WEIGHTS, Routine, loop, summing
+from pymc_biwls.native.routine import GRADIENT, ORDER, WEIGHTS, Routine, bind, call, loop, summing
 from pymc_biwls.native.scalar_code import ScalarCode
 from pymc_biwls.native.user_code import graph_key
 from pymc_biwls.native.vector_math import log1p_unit
+
+
+class Blocks(NamedTuple):
+    """Stored columns, or room for one block of borrowed ones, which the `loaders` fill."""
+
+    dense: np.ndarray
+    dense_start: np.ndarray
+    outcomes: np.ndarray
+    loaders: np.ndarray
+    loading: np.ndarray
 
 
 def bind_pass(
@@ -32,19 +46,36 @@ def bind_pass(
 
     At the order `WEIGHTS` it adds the rows' to `weights`.
     """
-    outcomes, predictors = design.outcomes.shape[1] - 1, len(design.is_shared)
-    digest = routine.source_digest(__file__, design_module.__file__, *SOURCE_FILES)
-    own = _family_key(family, predictors + outcomes)
-    key = f"{family.name} {family.link} {own} {design.is_shared} {outcomes} {digest}"
+    outcomes, predictors = design.outcomes.count - 1, len(design.is_shared)
     extent = np.array([blocks.start, blocks.stop, design.rows, design.model_rows])
-    work = _aligned_zeros((2 * predictors + 2) * BLOCK)
-    arguments = ORDER, extent, design.arrays, multipliers, sums, weights.reshape(len(weights), -1)
+    loading, loaders = np.zeros(2, dtype=np.int64), []
+    arrays = [
+        np.zeros((1, x.count, BLOCK)) if design.is_borrowed else x.blocks
+        for x in (design.dense, design.outcomes)
+    ]
+    for columns, block in zip((design.dense, design.outcomes), arrays, strict=True):
+        loaders += [bind(load_blocks, columns.table, loading, block)] if design.is_borrowed else []
+    handles = np.array([loader.handle for loader in loaders], dtype=np.int64)
+    dense, data = arrays[0], arrays[1].reshape(-1, design.outcomes.count * BLOCK)
+    rows = Blocks(dense, design.dense_start, data, handles, loading)
+    work = aligned_zeros((2 * predictors + 2) * BLOCK)
+    weights = weights.reshape(-1, weights.shape[1] * BLOCK)
+    arguments = ORDER, extent, rows, design.entries, multipliers, sums, weights, work
     build = partial(_build, family, design.is_shared, outcomes)
-    return Routine("rows", key, build, [*arguments, work])
+    found = Routine("rows", f"{design.is_shared} {code_key(family, design)}", build, arguments)
+    found.parts = design, *loaders
+    return found
+
+
+def code_key(family: Family, design: Design) -> str:
+    """For the cache of routines that are built from a family's graphs."""
+    counts = len(design.is_shared), design.outcomes.count - 1
+    digest = routine.source_digest(__file__, design_module.__file__, *SOURCE_FILES)
+    return f"{family.name} {family.link} {_family_key(family, *counts)} {counts} {BLOCK} {digest}"
 
 
 @lru_cache(maxsize=64)
-def _family_key(family: Family, arguments: int) -> str:
+def _family_key(family: Family, predictors: int, outcomes: int) -> str:
     """Our own families are in the source digest. One from elsewhere is known by its graph."""
     modules = {
         getattr(part, "__module__", "")
@@ -53,19 +84,22 @@ def _family_key(family: Family, arguments: int) -> str:
     }
     if family.is_generic or all(module.startswith("pymc_biwls.families.") for module in modules):
         return str(family.generic_key)
-    inputs = [pt.dscalar() for _ in range(arguments)]
+    inputs = [pt.dscalar() for _ in range(predictors + outcomes)]
     row = family.row(*inputs)
     outputs = [row.log_density, *row.scores, *row.weights.values(), row.factor]
+    if family.envelope:
+        spans = [Span(eta, eta**2) for eta in inputs[:predictors]]
+        outputs += vars(family.envelope(*spans, *inputs[predictors:])).values()
     graphs = [pt.as_tensor(output) for output in outputs if output is not None]
     return f"{list(row.weights)} {graph_key(inputs, graphs)}"
 
 
-def _aligned_zeros(size: int) -> np.ndarray:
+def aligned_zeros(size: int) -> np.ndarray:
     room = np.zeros(size + 8)
     return room[-room.ctypes.data // 8 % 8 :][:size]
 
 
-def _row_loop(
+def row_loop(
     inputs: dict[Variable, str], shared: list[Variable], stores: dict[str, Variable]
 ) -> Callable:
     """A function that runs one statement for each of `stores` on the rows of a block."""
@@ -97,53 +131,60 @@ def _build(family: Family, is_shared: tuple[bool, ...], outcome_count: int) -> C
         value_stores[f"work[{(2 * predictors + 1) * BLOCK} + i] ="] = row.factor
     pairs = weight_pairs(predictors)
     weights = {pairs.index(pair): weight for pair, weight in row.weights.items()}
-    gradient_rows = _row_loop(inputs, shared, score_stores)
-    value_rows = _row_loop(inputs, shared, score_stores | value_stores)
-    weight_rows = _row_loop(inputs, shared, stores("weights[{} + i] +=", weights))
+    gradient_rows = row_loop(inputs, shared, score_stores)
+    value_rows = row_loop(inputs, shared, score_stores | value_stores)
+    weight_rows = row_loop(inputs, shared, stores("weights[{} + i] +=", weights))
 
     @loop
     def run(
         order: int,
         extent: np.ndarray,
-        design: DesignArrays,
+        design: Blocks,
+        sparse: SparseEntries,
         multipliers: np.ndarray,
         sums: np.ndarray,
         weights: np.ndarray,
         work: np.ndarray,
     ) -> None:
         first, stop, rows, is_merged = extent[0], extent[1], extent[2], extent[2] < extent[3]
-        dense, dense_start, data, entry_start, entry_slot, entry_column, entry_value = design
+        dense_start = design.dense_start
+        entry_start, entry_slot, entry_column, entry_value = sparse
         log_f, scores = sums[:1], sums[1:]
         residuals = work[predictors * BLOCK :]
         for block in range(first, stop):
             count = min(BLOCK, rows - block * BLOCK)
-            padded = (count + 15) & -16  # whole vectors: the design's padding is zero
+            design.loading[0], design.loading[1] = block * BLOCK, block * BLOCK + count
+            for loader in design.loaders:
+                call(loader, order)
+            held = 0 if len(design.loaders) else block
+            dense, data = design.dense[held], design.outcomes[held]
+            padded = (count + 15) & -16  # whole vectors
             entries = range(np.uint64(entry_start[block]), np.uint64(entry_start[block + 1]))
             for k in range(predictors):
                 span = dense_start[k], dense_start[k + 1]
-                _predict(dense[block], span, multipliers, work[k * BLOCK :], padded)
+                _predict(dense, span, multipliers, work[k * BLOCK :], padded)
             for entry in entries:
                 work[entry_slot[entry]] += entry_value[entry] * multipliers[entry_column[entry]]
 
             if order == GRADIENT:
-                gradient_rows(count, work, data[block], weights[block])
+                gradient_rows(count, work, data, weights[block])
             else:
-                value_rows(count, work, data[block], weights[block])
+                value_rows(count, work, data, weights[block])
                 terms, factors = (
                     residuals[predictors * BLOCK :],
                     residuals[(predictors + 1) * BLOCK :],
                 )
                 if has_factor and is_merged:
-                    _add_counted_logs(factors, data[block], terms, count)
+                    _add_counted_logs(factors, data, terms, count)
                 elif has_factor:
                     log_f[0] += _log_product(factors, count)
                 log_f[0] += _sum(terms, count)
             if order == WEIGHTS:
-                weight_rows(count, work, data[block], weights[block])
+                weight_rows(count, work, data, weights[block])
 
             for k in range(predictors):
                 span = dense_start[k], dense_start[k + 1]
-                _collect(dense[block], span, residuals[k * BLOCK :], scores, count)
+                _collect(dense, span, residuals[k * BLOCK :], scores, count)
             for entry in entries:
                 scores[entry_column[entry]] += entry_value[entry] * residuals[entry_slot[entry]]
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_biwls.native.routine import inlined, loop
+from pymc_biwls.native.routine import inlined, loop, summing
 from pymc_biwls.regression import Effects
 from pymc_biwls.sparse_cholesky import Sparse
 
@@ -18,6 +18,20 @@ class Tape(NamedTuple):
     adjoint: np.ndarray
     """The derivatives in the values."""
     log_f: np.ndarray
+
+
+class Quadratic(NamedTuple):
+    """In the multipliers of a design's columns, with its slopes and minus its curvature."""
+
+    centre: np.ndarray
+    scores: np.ndarray
+    gram: np.ndarray
+
+
+@loop
+def copy(source: np.ndarray, destination: np.ndarray) -> None:
+    for j in range(len(destination)):
+        destination[j] = source[j]
 
 
 @loop
@@ -97,6 +111,18 @@ def add_shards(shards: np.ndarray, log_f: np.ndarray, scores: np.ndarray) -> Non
             scores[j] += shard[1 + j]
         for j in range(len(shard)):
             shard[j] = 0.0
+
+
+@summing
+def add_quadratic(
+    light: Quadratic, multipliers: np.ndarray, log_f: np.ndarray, scores: np.ndarray
+) -> None:
+    for j in range(len(scores)):
+        pull, row = 0.0, light.gram[j]
+        for k in range(len(scores)):
+            pull += row[k] * (multipliers[k] - light.centre[k])
+        scores[j] += light.scores[j] - pull
+        log_f[0] += (multipliers[j] - light.centre[j]) * (light.scores[j] - 0.5 * pull)
 
 
 @loop

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from pytensor.graph.basic import Variable
 
+from pymc_biwls.families.envelope import Envelope
+
 
 class Row(NamedTuple):
     """The mathematics of one row, as scalar graphs that stay finite far into the tails."""
@@ -40,6 +42,10 @@ class Family:
     """In how many leading predictors the log density is known to be concave, given the rest."""
     has_valleys: bool = False
     """Whether a single row may have several peaks in a predictor."""
+    envelope: Callable[..., Envelope] | None = None
+    """Of the log density, from a `Span` for each predictor and the outcomes, if one is proven."""
+    has_free_level: bool = False
+    """Whether adding one number to all predictors changes nothing."""
     generic_key: str | None = None
     """The hash of a generic family's graph, which tells it apart in the compile cache."""
 

@@ -7,6 +7,8 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from pymc_biwls.families.base import Family, Row, register
+from pymc_biwls.families.envelope import Envelope, Span, line, softplus
+from pymc_biwls.families.latent import LATENTS, Latent
 from pymc_biwls.families.special import LINKS, Tails
 
 
@@ -35,6 +37,16 @@ def latent_row(
     )
 
 
+def latent_envelope(
+    latent: Latent, eta: Span, y: Variable, trials: Variable | float = 1.0
+) -> Envelope:
+    return latent.below(eta).times(y) + latent.above(eta).times(trials - y)
+
+
+def logit_envelope(eta: Span, y: Variable, trials: Variable | float = 1.0) -> Envelope:
+    return line(eta).times(y) + softplus(eta).times(trials)
+
+
 def _predictors(link: Callable[[Variable], Variable], p: Variable) -> list[Variable]:
     return [link(p)]
 
@@ -44,5 +56,7 @@ _LOGIT_ROWS: list[Callable[..., Row]] = [bernoulli_logit_row, logit_row]
 for _name, (_link, _tails) in LINKS.items():
     _single, _many = [partial(latent_row, _tails)] * 2 if _name != "logit" else _LOGIT_ROWS
     _undo = partial(_predictors, _link)
-    register("bernoulli", Family("Bernoulli", _name, _single, concave_in=1), _undo)
-    register("binomial", Family("Binomial", _name, _many, concave_in=1), _undo, 1)
+    _envelope = partial(latent_envelope, LATENTS[_name]) if _name != "logit" else logit_envelope
+    _family = partial(Family, link=_name, concave_in=1, envelope=_envelope)
+    register("bernoulli", _family("Bernoulli", row=_single), _undo)
+    register("binomial", _family("Binomial", row=_many), _undo, 1)

@@ -3,11 +3,15 @@
 import math
 from collections.abc import Callable
 from functools import partial, reduce
+from itertools import combinations
+from typing import Any
 
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from pymc_biwls.families.base import Family, Row
+from pymc_biwls.families.envelope import LARGEST_SKEW, Envelope, Span
+from pymc_biwls.families.latent import LATENTS, Latent
 from pymc_biwls.families.special import LINKS, Tails
 
 
@@ -29,6 +33,21 @@ def softmax_row(*arguments: Variable) -> Row:
             for m in range(k, classes)
         },
     )
+
+
+def softmax_envelope(*arguments: Any) -> Envelope:
+    """The third derivative is a third central moment of the moves, so under range × variance."""
+    classes = len(arguments) // 2
+    etas, trials = arguments[:classes], pt.add(*arguments[classes:])
+    largest, radii = reduce(pt.maximum, (x.centre for x in etas)), [x.radius for x in etas]
+    odds, width = [pt.exp(x.centre - largest) for x in etas], pt.add(*radii)
+    width = pt.minimum(width, 2 * reduce(pt.maximum, radii))
+    pairs = combinations(range(classes), 2)
+    variance = sum(odds[k] * odds[m] * (radii[k] + radii[m]) ** 2 for k, m in pairs)
+    variance *= pt.exp(width) / pt.add(*odds) ** 2  # no probability grows by more
+    size = classes + 2 * reduce(pt.maximum, (x.farthest for x in etas))
+    third = pt.minimum(width * variance, LARGEST_SKEW * width**3)
+    return Envelope(size, width, width**2, third).times(trials)
 
 
 def ordinal_row(
@@ -68,8 +87,50 @@ def ordinal_row(
     )
 
 
-SOFTMAX = Family("Categorical", "softmax", softmax_row, concave_in=math.inf)
+def ordinal_envelope(
+    latent: Latent, upper: Span, width: Span, position: Variable, count: Variable
+) -> Envelope:
+    """Between two cut points, the log density is log w + log ∫ exp ψ(s) ds over [0, 1].
+
+    There ψ = log f(upper - sw). The integral's third derivative is E ψ''' + 3 cov(ψ', ψ'') plus the
+    third central moment of ψ', which the ranges of ψ' and ψ'' bound.
+    """
+    move = upper.radius + width.radius
+    between = Span(upper.centre - width.centre / 2, width.centre / 2 + move)
+    first, second, third = latent.slopes(between)
+    slopes = width.high * second * move + first * width.radius
+    bends = width.high * third * move**2 + 2 * second * move * width.radius
+    narrowest = pt.maximum(width.low, 0.0)  # whose inverse is infinite if the cut points can cross
+    inner = third * move**3 + 0.75 * slopes * bends + LARGEST_SKEW * slopes**3
+    inner += 2 * (width.radius / narrowest) ** 3
+    below, above = latent.below(between), latent.above(between)
+    size = (below.size + above.size) * (1 + move) ** 2 * (1 + 1 / narrowest) * (1 + first)
+    ends = [latent.below(upper), latent.above(upper)]
+
+    def by_position(inner: Variable, first: Variable, last: Variable) -> Variable:
+        return count * pt.switch(position < 0, first, pt.switch(position > 0, last, inner))
+
+    return Envelope(
+        by_position(size, *(x.size + x.first + x.second for x in ends)),
+        third=by_position(inner, *(x.third for x in ends)),
+    )
+
+
+SOFTMAX = Family(
+    "Categorical",
+    "softmax",
+    softmax_row,
+    concave_in=math.inf,
+    envelope=softmax_envelope,
+    has_free_level=True,
+)
 ORDINAL = {
-    name: Family("Ordinal", name, partial(ordinal_row, tails), concave_in=2)
+    name: Family(
+        "Ordinal",
+        name,
+        partial(ordinal_row, tails),
+        concave_in=2,
+        envelope=partial(ordinal_envelope, LATENTS[name]),
+    )
     for name, (_, tails) in LINKS.items()
 }

@@ -80,6 +80,15 @@ def log_gamma_ratio(log_a: Variable, y: Variable) -> tuple[Variable, Variable]:
     return pt.switch(a < 1e4, direct, stirling), pt.switch(a < 1e9, slope, y * (1 - y) / (2 * a))
 
 
+def trigamma(x: Variable) -> Variable:
+    """For a positive x: by recurrence up to x + 12, and there by the asymptotic series."""
+    inverse = 1 / (x + 12)
+    series = 0.0
+    for bernoulli in (-691 / 2730, 5 / 66, -1 / 30, 1 / 42, -1 / 30, 1 / 6):
+        series = (series + bernoulli) * inverse**2
+    return sum(1 / (x + k) ** 2 for k in range(12)) + inverse * (1 + inverse / 2 + series)
+
+
 def shape_information(a: Variable) -> Variable:
     """About a² ψ'(a) - a: the Fisher weight of the log of a Gamma distribution's shape."""
     return 0.5 + 0.5 / (1 + 2.5 * a)

@@ -42,9 +42,7 @@ def _check_noise(density: Density, mode: Mode) -> None:
     model = density.working_model([mode.coordinates])
     information = model.gram.diagonal()
     signal = information * (density.layout.mixing @ model.values) ** 2
-    first = 0
-    for name, _, design, _ in density.layout.parts:
-        span = slice(first, first := first + design.columns)
+    for (name, _, design, *_), span in zip(density.layout.parts, density.layout.spans, strict=True):
         is_exact = signal[span].sum() > design.model_rows * _ROUNDING**-2
         if len(design.is_shared) > 1 and (is_exact or information[span].max(initial=0) > 1e200):
             raise ImproperPosteriorError(

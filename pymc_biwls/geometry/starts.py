@@ -28,7 +28,7 @@ def _local_scales(structure: Structure) -> np.ndarray:
 def dispersions(curvature: Curvature, mode: Mode) -> np.ndarray:
     """The head coordinates that enter no predictor but those that all rows share, as sigma's."""
     structure, is_shared = curvature.structure, []
-    for _, family, design, _ in curvature.density.layout.parts:
+    for _, family, design, *_ in curvature.density.layout.parts:
         flags = [flag and k >= max(family.concave_in, 1) for k, flag in enumerate(design.is_shared)]
         is_shared += [
             np.repeat(flags, np.diff(x)) for x in (design.dense_start, design.sparse_start)
@@ -172,7 +172,7 @@ def scattered(
 
 def _least_outlying(design: Design) -> np.ndarray:
     """The half of the rows that have the least leverage, judged column by column."""
-    columns = design.dense_columns()
+    columns = design.stored().dense.matrix()[:, : design.rows]
     distance = abs(columns - np.median(columns, axis=1, keepdims=True))
     distance /= np.maximum(np.quantile(distance, 0.75, axis=1, keepdims=True), 1e-300)
     is_continuous = (distance > 0).mean(axis=1) > 0.5

@@ -21,10 +21,12 @@ class Batch(NamedTuple):
     statistics: np.ndarray
     head_gradients: np.ndarray
     """Of the whitened log density, for the warm-up."""
+    path_accept: np.ndarray
+    """What `accept` would be without the test of the light rows, which finer paths cannot help."""
 
     @classmethod
     def empty(cls, draws: int, size: int, head: int = 0) -> "Batch":
-        return cls(*(np.empty((draws, width)) for width in (size, len(STATISTICS), head)))
+        return cls(*(np.empty((draws, width)) for width in (size, len(STATISTICS), head, 1)))
 
     @property
     def draws(self) -> int:

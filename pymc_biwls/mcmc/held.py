@@ -5,9 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pymc_biwls.density.layout import Layout
+from pymc_biwls.geometry.fitted_rows import Guide
 from pymc_biwls.geometry.metric import Metric
 from pymc_biwls.geometry.whitening import Whitened
 from pymc_biwls.mcmc.batch import Batch
+from pymc_biwls.mcmc.row_test import RowTest
 from pymc_biwls.mcmc.transition import Plan, run_transitions
 
 MAX_SUBSTEPS = 500
@@ -25,6 +28,17 @@ class Scheme(NamedTuple):
     """The mean length of a path, in quarter turns."""
     repeats: int = 1
     """Transitions to a draw."""
+    guide: Guide | None = None
+
+    @property
+    def stride(self) -> int:
+        """Sub-steps to a full pass."""
+        return min(self.guide.stride, math.ceil(self.substeps)) if self.guide else 1
+
+    def work(self, layout: Layout) -> float:
+        """The cost of a transition, in the units of `Layout.work`."""
+        guided = self.guide.density.work if self.guide else 0
+        return self.substeps * (layout.work / self.stride + guided) + layout.test_work
 
     @property
     def substeps(self) -> float:
@@ -35,7 +49,9 @@ class Scheme(NamedTuple):
         rounding, stretching, refining, accepting = uniforms.T
         # A finer path gets in and out of places where the usual sticks.
         refinement = 2 ** np.minimum(np.log(refining) // math.log(_FINER_SHARE), 3)
-        substeps = np.floor(self.substeps + rounding) * refinement
+        substeps = (
+            np.floor(max(self.substeps / self.stride, 1) + rounding) * self.stride * refinement
+        )
         turns = min(self.turns, MAX_SUBSTEPS / self.fineness)
         stretch = _PAST_A_QUARTER * (1 + _STRETCH * (2 * stretching - 1))
         length = np.where(substeps > 1, stretch * turns, min(turns, 1.0))
@@ -45,8 +61,11 @@ class Scheme(NamedTuple):
 class HeldWalk:
     def __init__(self, whitened: Whitened, start: np.ndarray, rng: np.random.Generator) -> None:
         self.whitened, self.scheme, self.state = whitened, Scheme(), whitened.through(start)
-        # Two streams, so that the draws do not depend on how they are batched
-        self._streams = rng.spawn(2)
+        # Separate streams, so that the draws do not depend on how they are batched
+        self._streams = rng.spawn(3)
+        density = whitened.density
+        self._test = RowTest(density, self._streams[2]) if density.layout.test_work else None
+        self._guide: Whitened | None = None
 
     @property
     def coordinates(self) -> np.ndarray:
@@ -55,7 +74,7 @@ class HeldWalk:
     @property
     def work(self) -> float:
         """The cost of a draw, in the units of `Layout.work`."""
-        return self.scheme.substeps * self.scheme.repeats * self.whitened.density.work
+        return self.scheme.repeats * self.scheme.work(self.whitened.density.layout)
 
     def move_to(self, coordinates: np.ndarray) -> float:
         """Put the walk at `coordinates`, and return the log density there."""
@@ -63,13 +82,18 @@ class HeldWalk:
         return self.state.height
 
     def use(self, metric: Metric, scheme: Scheme) -> None:
-        self.scheme = scheme
-        if metric is not self.whitened.metric:
+        is_new = metric is not self.whitened.metric
+        if is_new:
             self.whitened = Whitened(self.whitened.density, metric)
             self.move_to(self.coordinates)
+        if is_new or scheme.guide is not self.scheme.guide:
+            self._guide = Whitened(scheme.guide.density, metric) if scheme.guide else None
+        self.scheme = scheme
 
     def advance(self, draws: int) -> Batch:
-        (normal, uniform), count = self._streams, draws * self.scheme.repeats
+        (normal, uniform, _), count = self._streams, draws * self.scheme.repeats
         noise = normal.standard_normal((count, len(self.state.u)))
         plan = self.scheme.plan(noise, 1 - uniform.random((count, 4)))
-        return run_transitions(self.whitened, self.state, plan, self.scheme.repeats)
+        stride = self.scheme.stride
+        helpers = self._test, self._guide if stride > 1 else None, stride
+        return run_transitions(self.whitened, self.state, plan, self.scheme.repeats, *helpers)

@@ -65,6 +65,30 @@ def rotate(u: Variable, v: Variable, cos: Variable, sin: Variable) -> tuple[Vari
     return u * cos + v * sin, v * cos - u * sin
 
 
+def impulse(gradient: Variable, guide: Variable, stride: Variable) -> Variable:
+    """The gradient for a kick after `stride` sub-steps that followed a `guide`'s gradient alone."""
+    return guide + stride * (gradient - guide)
+
+
+# Where a quadratic stands in for the light rows, the sub-steps and the ratio above use that, and
+# the rows' remainders add one more term to the ratio.
+
+
+def log_remainder_ratio(remainder_from: Variable, remainder_to: Variable) -> Variable:
+    """That term, from the remainders' sums."""
+    return remainder_to - remainder_from
+
+
+def sampled_row(bound: Variable, change: Variable, uniform: Variable) -> Variable:
+    """A drawn row's share of that term, when each is drawn a Poisson(`bound`) number of times.
+
+    Thinning leaves a Poisson(φ) count, which the way back would draw at the rate φ*. The rates
+    differ by the `change` in the row's remainder, which so cancels from the ratio.
+    """
+    forward, reverse = bound - pt.maximum(change, 0), bound - pt.maximum(-change, 0)
+    return pt.switch(uniform * bound < forward, pt.log(reverse / forward), 0.0)
+
+
 def transition(
     log_f: Callable[[Variable], Variable],
     u: Variable,

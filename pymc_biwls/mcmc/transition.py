@@ -6,9 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pymc_biwls.density import stages
+from pymc_biwls.density.stages import copy
 from pymc_biwls.geometry.whitening import Point, Whitened
-from pymc_biwls.mcmc import kernel
+from pymc_biwls.mcmc import kernel, row_test
 from pymc_biwls.mcmc.batch import Batch
+from pymc_biwls.mcmc.row_test import ACCEPT, BEGIN, JUDGE, RowTest
 from pymc_biwls.native.routine import GRADIENT, VALUE, Routine, call, loop, source_digest
 from pymc_biwls.native.scalar_code import jit_formula
 
@@ -25,20 +28,48 @@ class Plan(NamedTuple):
     log_uniform: np.ndarray
 
 
-def run_transitions(whitened: Whitened, state: Point, plan: Plan, repeats: int = 1) -> Batch:
+class Guidance(NamedTuple):
+    """A guide's handle and stride, and its arrays. A stride of 1 needs no guide."""
+
+    settings: np.ndarray
+    u: np.ndarray
+    force: np.ndarray
+
+
+class Tests(NamedTuple):
+    """The handle of a `RowTest` if there is one, and where it leaves its term."""
+
+    handles: np.ndarray
+    log_ratio: np.ndarray
+
+
+def run_transitions(
+    whitened: Whitened,
+    state: Point,
+    plan: Plan,
+    repeats: int = 1,
+    test: RowTest | None = None,
+    guide: Whitened | None = None,
+    stride: int = 1,
+) -> Batch:
     """Move `state` by `plan`, whose noise is used up, and record every `repeats`-th state."""
     density, halt = whitened.density, whitened.density.halt
     batch = Batch.empty(len(plan.noise) // repeats, len(state.u), len(density.structure.head))
-    arguments = np.array([whitened.routine.handle]), halt.flag, state, whitened.point, plan, batch
-    routine = Routine("transitions", source_digest(__file__, kernel.__file__), _build, arguments)
-    halt.watch(routine, plan.substeps.sum() * density.work)
+    tests = Tests(np.zeros(0, dtype=int), np.zeros(1))
+    if test:
+        tests = Tests(np.array([test.routine.handle]), test.log_ratio)
+        density.multipliers_at(state.coordinates)
+        test.routine(BEGIN, work=0)
+    handle = np.array([whitened.routine.handle])
+    inner = guide or whitened
+    guidance = Guidance(np.array([inner.routine.handle, stride]), *inner.point[:2])
+    arguments = handle, guidance, tests, halt.flag, state, whitened.point, plan, batch
+    key = source_digest(__file__, kernel.__file__, stages.__file__, row_test.__file__)
+    work = plan.substeps.sum() * density.work + len(plan.noise) * density.layout.test_work
+    halt.watch(Routine("transitions", key, _build, arguments), work)
+    if test:
+        test.check()
     return batch
-
-
-@loop
-def _copy(source: np.ndarray, destination: np.ndarray) -> None:
-    for j in range(len(destination)):
-        destination[j] = source[j]
 
 
 def _build() -> Callable:
@@ -46,20 +77,41 @@ def _build() -> Callable:
     log_noise_density = jit_formula(kernel.log_noise_density)
     log_hastings_ratio = jit_formula(kernel.log_hastings_ratio)
 
+    impulse = jit_formula(kernel.impulse)
+
+    @loop
+    def find_force(guidance: Guidance, point: Point, is_exact: bool) -> None:
+        (guide, stride), force = guidance.settings, guidance.force
+        if stride > 1:
+            copy(point.u, guidance.u)
+            call(guide, GRADIENT)
+            for j in range(len(force) * is_exact):
+                force[j] = impulse(point.gradient[j], force[j], 1.0 * stride)
+
     @loop
     def follow_path(
-        density: int, halted: np.ndarray, point: Point, v: np.ndarray, angle: float, substeps: int
+        density: int,
+        guidance: Guidance,
+        halted: np.ndarray,
+        point: Point,
+        v: np.ndarray,
+        angle: float,
+        substeps: int,
     ) -> tuple[float, float, int]:
         """Returns the log densities of the first and last v, and the sub-steps taken."""
-        u, gradient = point.u, point.gradient
+        u, gradient, stride = point.u, guidance.force, guidance.settings[1]
         cos, sin, tan_half = math.cos(angle), math.sin(angle), math.tan(angle / 2)
+        find_force(guidance, point, True)
         log_q_forward = log_q_reverse = 0.0
         for j in range(len(u)):
             log_q_forward += log_noise_density(v[j])
         for substep in range(1, substeps + 1):
             for j in range(len(u)):
                 u[j], v[j] = rotate(u[j], kick(u[j], v[j], gradient[j], tan_half), cos, sin)
-            call(density, VALUE if substep == substeps else GRADIENT)
+            is_exact = substep % stride == 0
+            if is_exact:
+                call(density, VALUE if substep == substeps else GRADIENT)
+            find_force(guidance, point, is_exact)
             log_q_reverse = 0.0
             for j in range(len(u)):
                 v[j] = kick(u[j], v[j], gradient[j], tan_half)
@@ -71,18 +123,32 @@ def _build() -> Callable:
 
     @loop
     def run(
-        density: np.ndarray, halted: np.ndarray, here: Point, there: Point, plan: Plan, batch: Batch
+        density: np.ndarray,
+        guidance: Guidance,
+        tests: Tests,
+        halted: np.ndarray,
+        here: Point,
+        there: Point,
+        plan: Plan,
+        batch: Batch,
     ) -> None:
         repeats = len(plan.noise) // len(batch.coordinates)
         for draw, row in enumerate(batch.statistics):
             accept, accepted, substeps, failures, diverged, energy = 0.0, 0.0, 0, 0, False, 0.0
+            batch.path_accept[draw, 0] = 0.0
             for i in range(draw * repeats, (draw + 1) * repeats):
                 if halted[0]:
                     return
-                _copy(here.u, there.u)
-                _copy(here.gradient, there.gradient)
+                copy(here.u, there.u)
+                copy(here.gradient, there.gradient)
                 forward, reverse, taken = follow_path(
-                    density[0], halted, there, plan.noise[i], plan.angle[i], plan.substeps[i]
+                    density[0],
+                    guidance,
+                    halted,
+                    there,
+                    plan.noise[i],
+                    plan.angle[i],
+                    plan.substeps[i],
                 )
                 substeps += taken
                 energy = -(here.log_f[0] + forward)
@@ -94,14 +160,22 @@ def _build() -> Callable:
                 if not abs(log_ratio) < math.inf:
                     failures += 1
                     continue
-                accept += math.exp(min(log_ratio, 0.0))
-                if plan.log_uniform[i] < log_ratio:
+                batch.path_accept[draw, 0] += math.exp(min(log_ratio, 0.0)) / repeats
+                tests.log_ratio[0] = log_ratio
+                for test in tests.handles:
+                    call(test, JUDGE)
+                if not tests.log_ratio[0] < math.inf:
+                    continue
+                accept += math.exp(min(tests.log_ratio[0], 0.0))
+                if plan.log_uniform[i] < tests.log_ratio[0]:
                     accepted += 1
                     energy -= log_ratio
+                    for test in tests.handles:
+                        call(test, ACCEPT)
                     for field in range(len(here)):
-                        _copy(there[field], here[field])
-            _copy(here.coordinates, batch.coordinates[draw])
-            _copy(here.gradient, batch.head_gradients[draw])
+                        copy(there[field], here[field])
+            copy(here.coordinates, batch.coordinates[draw])
+            copy(here.gradient, batch.head_gradients[draw])
             row[0], row[1], row[2] = accept / repeats, accepted / repeats, substeps
             row[3], row[4], row[5] = failures, diverged, energy
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_biwls.geometry.curvature import Curvature
+from pymc_biwls.geometry.fitted_rows import fit_guide
 from pymc_biwls.geometry.fitting import fit_metric
 from pymc_biwls.geometry.metric import Metric
 from pymc_biwls.mcmc.batch import Batch, joined
@@ -19,7 +20,7 @@ _FIRST_WINDOW = 24  # draws; each window is twice the last
 _LONGEST_WINDOW, _LONGEST_CLOSING, _CLOSING_FOR_SCALES = 384, 96, 144
 _BATCHES, _LEAST_BATCH = 4, 8  # to a window, after each of which the fineness is set
 _DRAWS_PER_SUBSTEP, _DRAWS_FOR_SCALES, _USUAL_MOST = 25, 100, 360
-_POINTS_FOR_WEIGHTS = 16
+_POINTS_FOR_WEIGHTS, _POINTS_FOR_GUIDE = 16, 24
 
 # Fineness. Rejections gather in the tails, so few are wanted while a sub-step or two avoid them.
 # Against a steep side they fall slowly, and finer paths would cost more than they gain.
@@ -41,6 +42,7 @@ _MOST_REPEATS = 4
 _ROAMING = 1.2  # turns, which a scale needs if it roams beyond its metric, and noise never asks
 _LOOSE = 1 / 8  # the sd of a log scale whose variance lies within four sds of zero
 _COSTLY = 3e6  # work in a transition from which more draws serve as well as more repeats
+_STAYS = 0.04  # the share of draws that may repeat the last, where a test of rows rejects
 _UNFIT = 0.9  # a correlation that leaves one effective draw in twenty
 
 
@@ -80,17 +82,36 @@ class WarmUp(NamedTuple):
         draws = joined(state.batches)
         state = state._replace(done=state.done + draws.draws, batches=(), rejections=0, exposure=0)
         if state.is_closing:
-            return self._with_repeats(state, draws)._replace(window=0)
-        return self._with_next_window(self._refitted(state, draws))
+            state = self._with_repeats(state, draws)._replace(window=0)
+        else:
+            state = self._with_next_window(self._refitted(state, draws))
+            state = self._with_guide(state, draws) if state.window else state
+        return state if state.window else self._with_tests(state, draws)
 
     @property
     def _is_cheap(self) -> bool:
-        return self.curvature.density.work < _CHEAP
+        return Scheme().work(self.curvature.density.layout) < _CHEAP
+
+    def _with_guide(self, state: Adaptation, draws: Batch) -> Adaptation:
+        density = self.curvature.density
+        if density.layout.test_work or density.leaves.given:
+            return state
+        points = draws.coordinates[:: -max(1, draws.draws // _POINTS_FOR_GUIDE)]
+        guide = fit_guide(density, state.metric, points, state.scheme.substeps / state.scheme.turns)
+        return state._replace(scheme=state.scheme._replace(guide=guide))
+
+    def _with_tests(self, state: Adaptation, draws: Batch) -> Adaptation:
+        """A sample of rows rejects by chance, and another transition costs little beside a pass."""
+        if not self.curvature.density.layout.test_work:
+            return state
+        rejected = 1 - draws.statistic("accept").mean()
+        enough = (k for k in range(state.scheme.repeats, _MOST_REPEATS) if rejected**k < _STAYS)
+        return state._replace(scheme=state.scheme._replace(repeats=next(enough, _MOST_REPEATS)))
 
     def _tuned(self, state: Adaptation, batch: Batch) -> Adaptation:
         """Rejections fall as the square of the fineness: estimate the constant, and solve."""
-        fineness, turns, _ = state.scheme
-        rejected = 1 - batch.statistic("accept").mean()
+        fineness, turns, *_ = state.scheme
+        rejected = 1 - batch.path_accept.mean()
         failed = batch.statistic("numerical_failures").mean()
         is_walled = state.is_walled or (fineness >= _WALL_FINENESS and failed >= _WALL_FAILURES)
         if is_walled:
@@ -103,7 +124,9 @@ class WarmUp(NamedTuple):
         is_steep = fineness > _STEEP and state.window > 2 * _FIRST_WINDOW
         fineness *= np.clip(change, *(_CHANGES_IF_STEEP if is_steep else _CHANGES))
         return state._replace(
-            scheme=Scheme(float(np.clip(fineness, 1, _MOST_FINENESS)), float(turns)),
+            scheme=state.scheme._replace(
+                fineness=float(np.clip(fineness, 1, _MOST_FINENESS)), turns=float(turns)
+            ),
             is_walled=is_walled,
             batches=(*state.batches, batch),
             rejections=rejections,
@@ -154,7 +177,7 @@ class WarmUp(NamedTuple):
             elif structure.has_scales and (scheme.turns > _ROAMING or self._is_loose(state.metric)):
                 least = _MOST_REPEATS - 1
         worst = (correlation - doubt).max(initial=wanted)
-        if structure.has_scales or scheme.substeps * self.curvature.density.work < _COSTLY:
+        if structure.has_scales or scheme.work(self.curvature.density.layout) < _COSTLY:
             enough = (k for k in range(least, _MOST_REPEATS) if worst**k <= wanted)
             scheme = scheme._replace(repeats=next(enough, _MOST_REPEATS))
         # A coordinate that hardly moves shows too small a variance, so the metric's counts too.

@@ -92,6 +92,34 @@ def _pointer(typing_context: Any, address: Any) -> tuple:
     return numba.types.voidptr(numba.int64), generate
 
 
+@intrinsic
+def number_at(typing_context: Any, address: Any, kind: Any) -> tuple:
+    """The number of a NumPy type, such as `np.int64`, at any address."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        place = context.get_data_type(signature.return_type).as_pointer()
+        return builder.load(builder.inttoptr(arguments[0], place), align=1)
+
+    return kind.instance_type(numba.int64, kind), generate
+
+
+@intrinsic
+def uniform(typing_context: Any, function: Any, state: Any) -> tuple:
+    """The next number in [0, 1) of the NumPy generator that has these `generator_addresses`."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        prototype = ir.FunctionType(ir.DoubleType(), [ir.IntType(64)])
+        return builder.call(builder.inttoptr(arguments[0], prototype.as_pointer()), arguments[1:])
+
+    return numba.float64(numba.int64, numba.int64), generate
+
+
+def generator_addresses(rng: np.random.Generator) -> np.ndarray:
+    native: Any = rng.bit_generator.ctypes
+    function = ctypes.cast(native.next_double, ctypes.c_void_p).value
+    return np.array([function, native.state_address], dtype=np.int64)
+
+
 @cache
 def source_digest(*files: str) -> str:
     """Hash the given source files, this folder and the compilers' versions, for a cache key."""

@@ -20,6 +20,7 @@ import pymc_biwls
 from pymc_biwls.benchmark.runner import silence
 from tests.fields import LATTICE, TWICE
 from tests.prior_draws import prior_draws
+from tests.tall import force_sampled_test
 
 KEPT, THINNING, BINS = 99, 4, 10
 GRID = np.linspace(-1, 1, 48)
@@ -147,10 +148,13 @@ def main():
     parser.add_argument("--replications", type=int, default=1000)
     parser.add_argument("--output", type=Path, default=Path("benchmark-results"))
     parser.add_argument("--models", nargs="+", default=list(MODELS), choices=MODELS)
+    parser.add_argument("--sampled", action="store_true", help="force the sampled test of rows")
     options = parser.parse_args()
     # Each model in two halves, which keeps both cores busy to the end
     tasks = [(name, options.replications // 2, half) for name in options.models for half in (0, 1)]
-    with ProcessPoolExecutor(2) as pool:
+    with ProcessPoolExecutor(
+        2, initializer=force_sampled_test if options.sampled else None
+    ) as pool:
         halves = list(pool.map(ranks, *zip(*tasks, strict=True)))
     tables = [pd.concat(pair) for pair in zip(halves[::2], halves[1::2], strict=True)]
 

@@ -1,0 +1,53 @@
+"""Derivatives of scalar graphs."""
+
+import pytensor.tensor as pt
+from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.traversal import ancestors, toposort
+
+from pymc_biwls.compat import ops
+from pymc_biwls.evaluation import operation
+from pymc_biwls.families.special import trigamma
+
+_FINE_STEP = 1e-6  # relative, for a score, which must be smooth enough to be differenced in turn
+
+
+def _partial_derivative(node: Apply, position: int) -> Variable:
+    """PyTensor's, or a difference where that is a slow series or is missing.
+
+    A generic family's scores only shape the proposal, and no built-in one needs a difference.
+    """
+    if operation(node.out) is ops.Abs:  # as the switches beside it do, this takes 0 for positive
+        return pt.switch(node.inputs[0] < 0, -1.0, 1.0)
+    if operation(node.out) is ops.Psi:
+        return trigamma(node.inputs[0])
+    try:
+        slope = node.op.pullback(node.inputs, node.outputs, [pt.constant(1.0, dtype="float64")])
+        found = slope[position]
+        if ops.ScalarLoop not in map(operation, ancestors([found], blockers=node.inputs)):
+            return pt.as_tensor(found.astype("float64"))
+    except (NotImplementedError, AttributeError):
+        pass
+    before, x, after = node.inputs[:position], node.inputs[position], node.inputs[position + 1 :]
+    step = _FINE_STEP * pt.switch(pt.eq(x, 0), 1.0, abs(x))
+    return (node.op(*before, x + step, *after) - node.out) / step
+
+
+def derivative(output: Variable, predictor: Variable) -> Variable | None:
+    """Forwards through the graph, so that a NaN in a branch that is not taken stays there."""
+    slopes = {predictor: pt.constant(1.0, dtype="float64")}
+    for node in toposort([output]):
+        kind = operation(node.out)
+        moving = [
+            k for k, x in enumerate(node.inputs) if x in slopes and (kind, k) != (ops.Switch, 0)
+        ]
+        if not moving or not node.out.dtype.startswith("float"):
+            continue
+        if kind is ops.Switch:
+            branches = (slopes.get(x, 0.0) for x in node.inputs[1:])
+            slopes[node.out] = pt.switch(node.inputs[0], *branches)
+            continue
+        slope = sum(_partial_derivative(node, k) * slopes[node.inputs[k]] for k in moving)
+        # The exponential of an impossible event's log probability is zero, and stays so.
+        is_flat = kind in (ops.Exp, ops.Softplus)
+        slopes[node.out] = pt.switch(pt.eq(node.out, 0), 0.0, slope) if is_flat else slope
+    return slopes.get(output)
