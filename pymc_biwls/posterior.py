@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import pytensor
 from pymc import Model
 from threadpoolctl import ThreadpoolController
 
@@ -66,6 +67,7 @@ class Posterior:
                 raise
             self._prepare(model, options.spare_start)
 
+    @pytensor.config.change_flags(traceback__limit=0)  # a stack for each new variable is slow
     def _prepare(self, model: Model, start: PointType | None) -> None:
         names, with_effects = self.options.names, self.options.proposal == "auto"
         with one_blas_thread():
