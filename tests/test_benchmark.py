@@ -8,6 +8,7 @@ from threadpoolctl import threadpool_info
 from pymc_biwls.benchmark import compare, report
 from pymc_biwls.benchmark.__main__ import CASES, main
 from pymc_biwls.benchmark.measures import diagnostics, disagreement, flattened
+from pymc_biwls.benchmark.point_estimates import draws_and_memory, whole_calls
 from pymc_biwls.benchmark.runner import run_once
 from pymc_biwls.benchmark.samplers import SAMPLERS, Settings
 from tests.checks import through_sample
@@ -82,3 +83,10 @@ def test_ess_per_draw(case, least):
     found = diagnostics(flattened({rv.name: posterior[rv.name].values for rv in model.free_RVs}))
     assert min(found["bulk_ess"], found["tail_ess"]) > least * 4000
     assert found["r_hat"] < (1.02 if case == "email" else 1.01)
+
+
+@pytest.mark.parametrize("family", ["logistic", "poisson"])
+def test_tall_data_are_timed_beside_point_estimates(family):
+    seconds = whole_calls(family, 2000, 3, repeats=1)
+    assert list(seconds) == ["sample()", "scikit-learn", "statsmodels"]
+    assert min(*seconds.values(), *draws_and_memory(family, 2000, 3).values()) > 0

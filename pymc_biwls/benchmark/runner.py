@@ -32,7 +32,7 @@ def require(packages: Iterable[str]) -> None:
     if missing := sorted({name for name in packages if importlib.util.find_spec(name) is None}):
         raise ModuleNotFoundError(
             f"The benchmark needs {', '.join(missing)}. In a clone of the project, install its "
-            'extra: pip install ".[benchmark]", or ".[peers]" for NumPyro and polyagamma too.'
+            'extra: pip install ".[benchmark]", or ".[peers]" for the other peers too.'
         )
 
 
