@@ -105,10 +105,10 @@ def summary_line(recognition: Recognition) -> str:
 
 def split_line(layout: Layout, stride: int = 0) -> str:
     """Which rows the sub-steps read, and how the rest are tested: by sample, unless by `stride`."""
-    test = f"a full pass follows every {stride}" if stride else "a Poisson sample tests the rest"
+    rest = f"a full pass follows every {stride}" if stride else "each draw reads a random few"
     return "; ".join(
-        f"sub-steps read {design.rows:,} of the {light.whole.rows:,} distinct rows of {name}, "
-        f"and {test}"
+        f"sub-steps read {design.rows:,} of the {light.whole.rows:,} distinct rows of {name} and a "
+        f"summary of the rest, and {rest}, which keeps the draws exact"
         for name, _, design, _, light in layout.parts
         if light
     )

@@ -59,7 +59,7 @@ def _function(piece, blocks, given):
 
 def _row_log_density(likelihood):
     inputs = {pt.dscalar(): pt.dvector() for _ in (*likelihood.predictors, *likelihood.outcomes)}
-    with mock.patch.object(generic, "_derivative", return_value=None):  # slow, and not needed
+    with mock.patch.object(generic, "derivative", return_value=None):  # slow, and not needed
         row = likelihood.family.row(*inputs)
     whole = row.log_density + (0 if row.factor is None else pt.log(row.factor))
     at = Evaluator(list(inputs.values()), [vectorize_graph(whole, inputs)])

@@ -15,7 +15,7 @@ import pytensor.tensor as pt
 import pytest
 
 from pymc_biwls import BIWLSMetropolis, sample
-from pymc_biwls.density import row_pass
+from pymc_biwls.density import layout, row_pass
 from pymc_biwls.density.density import Density
 from pymc_biwls.families.base import Family, Row
 from pymc_biwls.mcmc.held import HeldWalk, Scheme
@@ -63,13 +63,14 @@ def test_cache_keys_follow_pymc_and_a_registered_family(monkeypatch):
 
     def key(power):
         family = Family("Mine", "log", lambda eta, y: Row(-(eta**power), [y], {(0, 0): y}))
-        return row_pass._family_key(family, 2)
+        return row_pass._family_key(family, 1, 1)
 
     assert key(2) == key(2) != key(4)
 
 
 def test_ctrl_c_stops_a_warm_up_inside_compiled_code(fit, monkeypatch):
     """Left alone, each batch of this warm-up would take minutes."""
+    monkeypatch.setattr(layout, "_TALL_WORK", np.inf)
     model = logistic_model(*logistic_data(150_000, 20))
     advance, finished = HeldWalk.advance, []
 

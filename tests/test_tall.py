@@ -48,7 +48,7 @@ def warmed_up(model, **options):
     posterior = Posterior(model, Options(**options))
     chain = Chain(posterior, posterior.initial_point, np.random.default_rng(0))
     chain.disperse()
-    list(chain.warm_up())
+    list(chain.warm_up(200))
     return chain
 
 
@@ -85,14 +85,14 @@ def test_the_joint_distribution_is_lost_without_the_correction(monkeypatch):
     assert largest_z(small_model("poisson", rows=4), 400) > Z_LIMIT
 
 
-def test_quadrature_fails_without_the_sample_alone(monkeypatch):
-    """The full pass beyond the radius is then all that is left."""
-    force_sampled_test(monkeypatch.setattr)
+def test_within_the_usual_radius_the_sample_alone_makes_the_draws_right(monkeypatch):
+    force_sampled_test(monkeypatch.setattr, bounded_rows._SPARE_SDS)
+    assert_matches_quadrature("logit")
     monkeypatch.setattr(kernel, "sampled_row", lambda bound, change, uniform: 0 * change)
     key = f"no sample {row_test._key()}"
     monkeypatch.setattr(row_test, "_key", lambda: key)
     with pytest.raises(WrongExpectation):
-        assert_matches_quadrature("poisson")
+        assert_matches_quadrature("logit")
 
 
 def test_a_bound_that_fails_is_an_error(fit, monkeypatch):
@@ -113,7 +113,7 @@ def test_a_bound_that_fails_is_an_error(fit, monkeypatch):
 def test_a_guided_path_matches_quadrature(name, monkeypatch):
     force_guide(monkeypatch.setattr)
     assert warmed_up(small_model(name), target_accept=0.99).walk.scheme.stride > 1
-    assert_matches_quadrature(name, target_accept=0.99)
+    assert_matches_quadrature(name, target_accept=0.99, tune=200)
 
 
 def test_near_separated_data_seldom_read_every_row(caplog):
@@ -224,7 +224,7 @@ def plain_model(X=None):
 def test_the_interfaces_agree_and_the_log_names_the_test(caplog):
     with caplog.at_level(logging.INFO, "pymc"):
         BIWLSMetropolis(model=(model := plain_model()))
-    assert "of the 40,000 distinct rows of y, and a Poisson sample" in caplog.text
+    assert "40,000 distinct rows of y" in caplog.text and "reads a random few" in caplog.text
     first, second = (fit(model, 300, cores=2) for fit in (through_sample, through_pm_sample))
     np.testing.assert_array_equal(first.posterior["beta"], second.posterior["beta"])
 

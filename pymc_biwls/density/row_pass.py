@@ -89,7 +89,7 @@ def _family_key(family: Family, predictors: int, outcomes: int) -> str:
     outputs = [row.log_density, *row.scores, *row.weights.values(), row.factor]
     if family.envelope:
         spans = [Span(eta, eta**2) for eta in inputs[:predictors]]
-        outputs += vars(family.envelope(*spans, *inputs[predictors:])).values()
+        outputs += family.envelope(*spans, *inputs[predictors:]).parts()
     graphs = [pt.as_tensor(output) for output in outputs if output is not None]
     return f"{list(row.weights)} {graph_key(inputs, graphs)}"
 

@@ -102,7 +102,9 @@ def ordinal_envelope(
     bends = width.high * third * move**2 + 2 * second * move * width.radius
     narrowest = pt.maximum(width.low, 0.0)  # whose inverse is infinite if the cut points can cross
     inner = third * move**3 + 0.75 * slopes * bends + LARGEST_SKEW * slopes**3
-    inner += 2 * (width.radius / narrowest) ** 3
+    if latent is LATENTS["logit"]:  # whose probability is F(upper) (1 - F(lower)) (1 - exp(-w))
+        inner = (latent.below(upper) + latent.above(upper - width)).third
+    inner += 2 * (width.radius / narrowest) ** 3  # of log w, and at least that of log(1 - exp(-w))
     below, above = latent.below(between), latent.above(between)
     size = (below.size + above.size) * (1 + move) ** 2 * (1 + 1 / narrowest) * (1 + first)
     ends = [latent.below(upper), latent.above(upper)]

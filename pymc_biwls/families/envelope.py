@@ -63,26 +63,26 @@ class Envelope:
     second: Number = 0.0
     third: Number = 0.0
 
-    def _parts(self) -> tuple:
+    def parts(self) -> tuple:
         return self.size, self.first, self.second, self.third
 
     def __add__(self, other: "Envelope") -> "Envelope":
-        return Envelope(*(x + y for x, y in zip(self._parts(), other._parts(), strict=True)))
+        return Envelope(*(x + y for x, y in zip(self.parts(), other.parts(), strict=True)))
 
     def __mul__(self, other: "Envelope") -> "Envelope":
-        f, g = self._parts(), other._parts()
+        f, g = self.parts(), other.parts()
         return Envelope(
             *(sum(math.comb(n, k) * f[k] * g[n - k] for k in range(n + 1)) for n in range(4))
         )
 
     def times(self, number: Number) -> "Envelope":
         """For a number that is not negative."""
-        return Envelope(*(number * x for x in self._parts()))
+        return Envelope(*(number * x for x in self.parts()))
 
     def inside(self, outer: "Envelope") -> "Envelope":
         """Of g(f), where `outer` bounds g and its own derivatives over the values of f."""
-        _, f1, f2, f3 = self._parts()
-        g0, g1, g2, g3 = outer._parts()
+        _, f1, f2, f3 = self.parts()
+        g0, g1, g2, g3 = outer.parts()
         return Envelope(g0, g1 * f1, g2 * f1**2 + g1 * f2, g3 * f1**3 + 3 * g2 * f1 * f2 + g1 * f3)
 
 

@@ -42,9 +42,8 @@ def fit_guide(density: Density, metric: Metric, draws: np.ndarray, fineness: flo
     number = max(range(len(parts)), key=lambda k: parts[k].work)
     part, whole = parts[number], parts[number].design
     least = density.work - whole.work + whole.columns**2 + _OVERHEAD  # in a sub-step
-    if fineness * density.work < max(
-        _WORTHWHILE, 2 * _LEAST_GAIN * (fineness * least + density.work)
-    ):
+    plain = fineness * density.work
+    if plain < max(_WORTHWHILE, 2 * _LEAST_GAIN * (fineness * least + density.work)):
         return None
     # Draws seldom touch the steep sides that hold them in. The metric's Gaussian passes through.
     probes = np.random.default_rng(0).standard_normal((_PROBES, draws.shape[1]))
@@ -61,17 +60,13 @@ def fit_guide(density: Density, metric: Metric, draws: np.ndarray, fineness: flo
     passes = np.maximum(_PASSES * np.sqrt(sds), 1)
     work = fineness * (least + heavy * whole.work) + passes * density.work
     best = np.argmin(work := np.nan_to_num(work, nan=np.inf))
-    stride = (
-        round(fineness / passes[best]) if _LEAST_GAIN * work[best] < fineness * density.work else 1
-    )
+    stride = round(fineness / passes[best]) if _LEAST_GAIN * work[best] < plain else 1
     if stride < 2:
         return None
     scores[:, levels > best] = weights[:, levels > best] = 0
     gram = dense(whole.gram(StoredColumns.of(weights, whole.rows).blocks))
-    quadratic = Quadratic(
-        multipliers.mean(axis=0), whole.column_scores(scores), (gram + gram.T) / 2
-    )
-    light = LightRows(whole, quadratic)
+    centre, scores = multipliers.mean(axis=0), whole.column_scores(scores)
+    light = LightRows(whole, Quadratic(centre, scores, (gram + gram.T) / 2))
     parts[number] = part._replace(design=whole.part(np.flatnonzero(levels > best)), light=light)
     return Guide(density.with_parts(parts), stride)
 

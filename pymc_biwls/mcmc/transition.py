@@ -76,11 +76,11 @@ def _build() -> Callable:
     kick, rotate = jit_formula(kernel.kick), jit_formula(kernel.rotate)
     log_noise_density = jit_formula(kernel.log_noise_density)
     log_hastings_ratio = jit_formula(kernel.log_hastings_ratio)
-
     impulse = jit_formula(kernel.impulse)
 
     @loop
     def find_force(guidance: Guidance, point: Point, is_exact: bool) -> None:
+        """Without a guide, `force` is the point's own gradient."""
         (guide, stride), force = guidance.settings, guidance.force
         if stride > 1:
             copy(point.u, guidance.u)

@@ -51,7 +51,7 @@ def read_classes(
     # Cut points must be in order around every class, observed or not. A row with a count of zero
     # sees to that, and one such row for each class is enough if all rows share the cut points.
     needed = counts > 0
-    needed[slice(1 if is_parallel else None), 1:-1] = True
+    needed[slice(1 if is_parallel else None), 1:-1] |= ~(is_parallel & needed[:, 1:-1].any(axis=0))
     row, outcome = np.nonzero(needed)
     first_cut = source_row[row] * (classes - 1)
     upper = cuts.take(first_cut + np.minimum(outcome, classes - 2))
