@@ -1,4 +1,4 @@
-"""The held quantities that whiten the posterior, and the two ways of refitting them to draws."""
+"""The held quantities that whiten the posterior, and the ways of refitting them to draws."""
 
 from typing import NamedTuple
 
@@ -61,6 +61,17 @@ class Metric(NamedTuple):
             covariance = np.eye(len(basis)) + basis @ (covariance - np.eye(len(factor))) @ basis.T
         # The mean gradient is zero but for Monte Carlo error, which it shares with the mean.
         return self.moved(centre + covariance @ mean_slope, covariance)
+
+    def widened(self, head: np.ndarray) -> "Metric":
+        """This metric, stretched wherever the draws spread further than chance would take them.
+
+        Beside a steep side the gradients' covariance is that of the side, not of the open space.
+        """
+        u = self.whiten(head - head.mean(0) + self.offset) / np.sqrt(len(head))
+        _, sds, directions = np.linalg.svd(u, full_matrices=False)
+        chance = (1 + np.sqrt(u.shape[1] / len(u))) ** 2  # Marchenko and Pastur's largest variance
+        excess = (directions.T * np.maximum(sds**2 - chance, 0)) @ directions
+        return self.moved(np.zeros(len(excess)), np.eye(len(excess)) + excess)
 
     def matched(self, head: np.ndarray) -> "Metric":
         """This metric refitted to draws alone, for a boundary that gradients do not see."""

@@ -105,8 +105,8 @@ class WarmUp(NamedTuple):
         if not self.curvature.density.layout.test_work:
             return state
         rejected = 1 - draws.statistic("accept").mean()
-        enough = (k for k in range(state.scheme.repeats, _MOST_REPEATS) if rejected**k < _STAYS)
-        return state._replace(scheme=state.scheme._replace(repeats=next(enough, _MOST_REPEATS)))
+        repeats = _repeats_for(rejected, _STAYS, state.scheme.repeats)
+        return state._replace(scheme=state.scheme._replace(repeats=repeats))
 
     def _tuned(self, state: Adaptation, batch: Batch) -> Adaptation:
         """Rejections fall as the square of the fineness: estimate the constant, and solve."""
@@ -145,6 +145,8 @@ class WarmUp(NamedTuple):
             metric = metric.corrected(head, gradients)
         if state.done == _FIRST_WINDOW:  # its spread is partly the drift from the start
             return state._replace(metric=metric)
+        if state.scheme.fineness > _STEEP and not self.curvature.structure.has_scales:
+            metric = metric.widened(head)
         # A quarter turn decorrelates a coordinate only if the metric has its sd.
         excess = (head.std(axis=0) / metric.sds).max(initial=1) - _largest_noise(head)
         turns = min(max(excess, 1), state.scheme.turns if state.is_walled else _MOST_TURNS)
@@ -177,9 +179,9 @@ class WarmUp(NamedTuple):
             elif structure.has_scales and (scheme.turns > _ROAMING or self._is_loose(state.metric)):
                 least = _MOST_REPEATS - 1
         worst = (correlation - doubt).max(initial=wanted)
-        if structure.has_scales or scheme.work(self.curvature.density.layout) < _COSTLY:
-            enough = (k for k in range(least, _MOST_REPEATS) if worst**k <= wanted)
-            scheme = scheme._replace(repeats=next(enough, _MOST_REPEATS))
+        is_costly = scheme.work(self.curvature.density.layout) > _COSTLY
+        if structure.has_scales or scheme.guide or not is_costly:
+            scheme = scheme._replace(repeats=_repeats_for(worst, wanted, least))
         # A coordinate that hardly moves shows too small a variance, so the metric's counts too.
         lagging = 1 - jumps / np.maximum(variances, state.metric.sds**2)
         is_unfit = lagging.max(initial=0) ** scheme.repeats > _UNFIT
@@ -191,6 +193,11 @@ class WarmUp(NamedTuple):
         density = self.curvature.density
         places = density.structure.head.searchsorted(density.layout.dispersions)
         return bool((metric.sds[places] > _LOOSE).any())
+
+
+def _repeats_for(rate: float, wanted: float, least: int) -> int:
+    """The fewest transitions over which `rate` compounds to `wanted`."""
+    return next((k for k in range(least, _MOST_REPEATS) if rate**k <= wanted), _MOST_REPEATS)
 
 
 def _largest_noise(draws: np.ndarray) -> float:
