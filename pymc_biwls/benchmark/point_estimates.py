@@ -6,28 +6,14 @@ from collections.abc import Callable
 from functools import partial
 
 import numpy as np
-import pymc as pm
 
-from pymc_biwls.benchmark.data import simulated_design
+from pymc_biwls.benchmark.regressions import PRIOR_SD, plain_regression, simulated_data
 from pymc_biwls.benchmark.runner import require
 from pymc_biwls.chain import Chain
 from pymc_biwls.posterior import Options, Posterior
 from pymc_biwls.sampling import sample
 
-_PRIOR_SD = 5.0
 _TIMED_DRAWS = 20_000
-
-
-def _simulated(family: str, rows: int, columns: int) -> tuple[np.ndarray, np.ndarray, pm.Model]:
-    X, eta, rng = simulated_design(rows, columns)
-    y = rng.poisson(np.exp(eta)) if family == "poisson" else 1 * (rng.logistic(size=rows) < eta)
-    with pm.Model() as model:
-        eta = X @ pm.Normal("beta", 0, _PRIOR_SD, shape=columns)
-        if family == "poisson":
-            pm.Poisson("y", pm.math.exp(eta), observed=y)
-        else:
-            pm.Bernoulli("y", logit_p=eta, observed=y)
-    return X, y, model
 
 
 def _seconds(function: Callable) -> float:
@@ -43,16 +29,16 @@ def whole_calls(family: str, rows: int, columns: int, repeats: int = 3) -> dict[
     from sklearn.linear_model import LogisticRegression, PoissonRegressor
     from threadpoolctl import threadpool_limits
 
-    X, y, model = _simulated(family, rows, columns)
-    is_count = family == "poisson"
+    X, y = simulated_data(family, rows, columns)
+    model, is_count = plain_regression(family, X, y), family == "poisson"
     kind = PoissonRegressor if is_count else LogisticRegression
-    penalty = _PRIOR_SD**-2 / (rows if is_count else 1)  # only the Poisson loss is a mean
+    penalty = PRIOR_SD**-2 / (rows if is_count else 1)  # only the Poisson loss is a mean
     newton = kind(solver="newton-cholesky", fit_intercept=False, alpha=penalty)
     fits: dict[str, Callable] = {
         "sample()": partial(sample, model=model, chains=2, cores=2, quiet=True),
         "scikit-learn": partial(newton.fit, X, y),
         "one thread": threadpool_limits.wrap(1)(partial(newton.fit, X, y)),
-        "statsmodels": lambda: (sm.Poisson if is_count else sm.Logit)(y, X).fit(disp=False),
+        "statsmodels": lambda: (sm.Poisson if is_count else sm.Logit)(1.0 * y, X).fit(disp=False),
     }
     fits["sample()"]()  # fills the compile cache
     times = np.median([list(map(_seconds, fits.values())) for _ in range(repeats)], axis=0)
@@ -63,7 +49,8 @@ def whole_calls(family: str, rows: int, columns: int, repeats: int = 3) -> dict[
 
 def draws_and_memory(family: str, rows: int, columns: int) -> dict[str, float]:
     """A draw's cost after the warm-up, and a call's peak memory over that of the design."""
-    X, _, model = _simulated(family, rows, columns)
+    X, y = simulated_data(family, rows, columns)
+    model = plain_regression(family, X, y)
     posterior = Posterior(model, Options())
     chain = Chain(posterior, posterior.initial_point, np.random.default_rng(0))
     chain.disperse()

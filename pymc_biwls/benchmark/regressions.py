@@ -12,6 +12,7 @@ import pytensor.tensor as pt
 from pymc_biwls.benchmark.data import design_matrix, load, simulated_design
 
 LOGISTIC, FAMILIES, MIXED, HELD_OUT, LARGE = "logistic", "families", "mixed", "held-out", "large"
+PRIOR_SD = 5.0
 
 
 class Case(NamedTuple):
@@ -23,7 +24,7 @@ class Case(NamedTuple):
 
 def _regression(X: np.ndarray, y: np.ndarray, likelihood: Callable) -> pm.Model:
     with pm.Model() as model:
-        beta = pm.Normal("beta", 0, 5, shape=X.shape[1])
+        beta = pm.Normal("beta", 0, PRIOR_SD, shape=X.shape[1])
         likelihood(X @ beta, y)
     return model
 
@@ -109,9 +110,18 @@ def _pima() -> pm.Model:
     return _regression(design_matrix(table), y, _bernoulli)
 
 
-def simulated_logistic(rows: int, columns: int) -> pm.Model:
+def simulated_data(family: str, rows: int, columns: int) -> tuple[np.ndarray, np.ndarray]:
+    """For a "logistic" or "poisson" regression."""
     X, eta, rng = simulated_design(rows, columns)
-    return _regression(X, rng.logistic(size=rows) < eta, _bernoulli)
+    return X, rng.poisson(np.exp(eta)) if family == "poisson" else rng.logistic(size=rows) < eta
+
+
+def plain_regression(family: str, X: np.ndarray, y: np.ndarray) -> pm.Model:
+    return _regression(X, y, _poisson if family == "poisson" else _bernoulli)
+
+
+def simulated(family: str, rows: int, columns: int) -> pm.Model:
+    return plain_regression(family, *simulated_data(family, rows, columns))
 
 
 def _binomial() -> pm.Model:
@@ -161,7 +171,7 @@ def _bambi() -> pm.Model:
     import bambi
 
     formula = "switch['yes'] ~ arsenic * distance + education + association"
-    model = bambi.Model(formula, load("carData", "Wells"), family="bernoulli")
+    model = bambi.Model(formula, load("carData", "Wells"), family="_bernoulli")
     model.build()
     return model.backend.model
 
@@ -184,8 +194,8 @@ REGRESSIONS = {
     "email": Case(LOGISTIC, _logistic("openintro", "email", "spam", "time")),
     "caravan": Case(LOGISTIC, _logistic("ISLR", "Caravan", "Purchase")),
     "fertility": Case(LOGISTIC, _logistic("AER", "Fertility", "morekids")),
-    "simulated": Case(LOGISTIC, partial(simulated_logistic, 100_000, 50)),
-    "million": Case(LARGE, partial(simulated_logistic, 1_000_000, 20)),
+    "simulated": Case(LOGISTIC, partial(simulated, "logistic", 100_000, 50)),
+    "million": Case(LARGE, partial(simulated, "logistic", 1_000_000, 20)),
     "binomial": Case(FAMILIES, _binomial),
     "probit": Case(FAMILIES, partial(_real, _probit, *_SMOKING)),
     "cloglog": Case(FAMILIES, partial(_real, _cloglog, *_SMOKING)),
