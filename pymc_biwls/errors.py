@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+import psutil
+
 USE_NUTS = "Sample this model with pm.sample(), without step=."
 _LISTED = 8
 
@@ -31,6 +33,15 @@ def listed(names: Iterable[str]) -> str:
 
 def quoted(names: Iterable[str]) -> str:
     return listed(f"'{name}'" for name in names)
+
+
+def check_memory(name: str, entries: int) -> None:
+    """Before a design's `entries` are copied."""
+    if (needed := 8 * entries) > (available := psutil.virtual_memory().available):
+        raise UnsupportedModelError(
+            f"The design of '{name}' needs {needed / 1e9:,.1f} GB, and "
+            f"{available / 1e9:,.1f} GB are free. Use fewer rows or a sparse matrix."
+        )
 
 
 def too_wide(name: str, count: int, limit: int) -> UnsupportedModelError:

@@ -91,10 +91,9 @@ class Posterior:
     def _split_tall_data(self, density: Density) -> None:
         """Set `split`, the layout for chains near the one mode, and store what they read often."""
         parts, mode = self.layout.parts, self.modes[0]
-        is_tall = any(part.design.is_borrowed for part in parts)
-        if is_tall and len(self.modes) == 1 and not self.coordinates.given:
+        if self.layout.is_tall and len(self.modes) == 1 and not self.coordinates.given:
             parts = with_bounded_rows(density, mode.coordinates)
-        parts = [part._replace(design=part.design.stored()) for part in parts]
+        parts = [part.stored() for part in parts]
         wholes = [x._replace(design=x.light.whole, light=None) if x.light else x for x in parts]
         self.layout, split = (self.layout._replace(parts=x) for x in (wholes, parts))
         self.split = split if split.test_work else None

@@ -1,19 +1,23 @@
 """Tall data are split into light and heavy rows, and the draws stay exact."""
 
 import logging
+from types import SimpleNamespace
 
 import cloudpickle
 import numpy as np
+import psutil
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
 
-from pymc_biwls import BIWLSMetropolis
+from pymc_biwls import BIWLSMetropolis, UnsupportedModelError
 from pymc_biwls.benchmark.regressions import REGRESSIONS
 from pymc_biwls.chain import Chain
 from pymc_biwls.density import layout
 from pymc_biwls.geometry import bounded_rows
-from pymc_biwls.mcmc import held, kernel, row_test
+from pymc_biwls.geometry.metric import Metric
+from pymc_biwls.matrices import DenseFactor
+from pymc_biwls.mcmc import held, kernel, row_sample
 from pymc_biwls.posterior import Options, Posterior
 from tests.checks import (
     Z_LIMIT,
@@ -89,8 +93,8 @@ def test_within_the_usual_radius_the_sample_alone_makes_the_draws_right(monkeypa
     force_sampled_test(monkeypatch.setattr, bounded_rows._SPARE_SDS)
     assert_matches_quadrature("logit")
     monkeypatch.setattr(kernel, "sampled_row", lambda bound, change, uniform: 0 * change)
-    key = f"no sample {row_test._key()}"
-    monkeypatch.setattr(row_test, "_key", lambda: key)
+    key = f"no sample {row_sample._key()}"
+    monkeypatch.setattr(row_sample, "_key", lambda: key)
     with pytest.raises(WrongExpectation):
         assert_matches_quadrature("logit")
 
@@ -121,6 +125,23 @@ def test_near_separated_data_seldom_read_every_row(caplog):
         scheme = warmed_up(REGRESSIONS["email"].build()).walk.scheme
     assert scheme.stride > 3 and scheme.guide.density.layout.parts[0].design.rows < 1000
     assert "a full pass follows every" in caplog.text
+    assert scheme.turns < 1.5  # a widened metric spares the long paths
+
+
+def test_a_metric_widens_only_where_the_draws_spread_beyond_chance():
+    draws = np.random.default_rng(0).standard_normal((400, 60)) + 7
+    draws[:, 0] *= 4
+    sds = Metric(np.zeros(60), DenseFactor(np.eye(60)), None).widened(draws).sds
+    assert sds[0] == pytest.approx(4, rel=0.15) and sds[1:] == pytest.approx(1, abs=0.05)
+
+
+def test_tall_data_need_no_room_for_a_copy_unless_they_are_read_often(monkeypatch):
+    X, eta, rng = tall_data()
+    y = rng.logistic(size=ROWS) < eta
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=X.nbytes / 2))
+    assert Posterior(logistic_model(X, y), Options()).split
+    with pytest.raises(UnsupportedModelError, match="The design of 'y' needs"):
+        Posterior(logistic_model(X, y), Options(proposal="gamerman"))
 
 
 def tall_data(columns=4):

@@ -77,13 +77,25 @@ class BorrowedColumns:
 
 
 @inlined
-def entry(table: np.ndarray, column: int, row: int) -> float:
+def _entry(table: np.ndarray, column: int, row: int) -> float:
     address, kind = table[column, 0] + row * table[column, 1], table[column, 2]
     if kind == 0:
         return number_at(address, np.float64)
     if kind == 1:
         return number_at(address, np.float32)
     return number_at(address, np.int64) if kind == 2 else 1.0 * number_at(address, np.uint8)
+
+
+@loop
+def gather(table: np.ndarray, column: int, rows: np.ndarray, target: np.ndarray) -> None:
+    """Copy a column's entries in some `rows`, whose waits for memory overlap in so short a loop."""
+    address, stride = table[column, 0], table[column, 1]
+    if table[column, 2] == 0:
+        for i in range(len(rows)):
+            target[i] = number_at(address + rows[i] * stride, np.float64)
+    else:
+        for i in range(len(rows)):
+            target[i] = _entry(table, column, rows[i])
 
 
 @loop
@@ -98,4 +110,4 @@ def load_blocks(table: np.ndarray, rows: np.ndarray, blocks: np.ndarray) -> None
                     target[i] = number_at(address + i * stride, np.float64)
             else:
                 for i in range(count):
-                    target[i] = entry(table, column, first + i)
+                    target[i] = _entry(table, column, first + i)

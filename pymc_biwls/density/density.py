@@ -48,11 +48,9 @@ class Density:
         self.layout, self.structure, self.work = layout, layout.structure, layout.work
         self._helpers, self.halt, self.leaves = helpers, halt or Halt(), Leaves(layout, given)
         tape, priors, effects = self.leaves.tape, self.structure.priors, self.leaves.effects
-        self._tape, self._weights, self._last_model = (
-            tape,
-            list[np.ndarray](),
-            dict[bytes, WorkingModel](),
-        )
+        self._tape = tape
+        self._weights: list[np.ndarray] = []
+        self._last_model: dict[bytes, WorkingModel] = {}
         self.multipliers, self._scores = multipliers, _ = np.zeros((2, layout.mixing.shape[0]))
         passes = []
         for part, span in zip(layout.parts, layout.spans, strict=True):
@@ -64,14 +62,13 @@ class Density:
         pieces = zip(layout.term_code, map(self.leaves.views, priors.other_terms), strict=True)
         other_terms = [code.bind_gradient(*views, tape.log_f) for code, views in pieces]
         there, back, precision = layout.operators
-        to_multipliers = [
+        self._to_multipliers = [
             bind(stages.scale_effects, effects, tape),
             bind(stages.sparse_product, there, tape.values, multipliers),
         ]
-        self._to_multipliers = in_order([self.leaves.forward, *to_multipliers])
         self.terms = in_order(
             [
-                *to_multipliers,
+                *self._to_multipliers,
                 *passes,
                 bind(stages.sparse_product, back, self._scores, tape.adjoint),
                 bind(stages.scale_effects_back, effects, tape),
@@ -130,7 +127,8 @@ class Density:
 
     def multipliers_at(self, coordinates: np.ndarray) -> np.ndarray:
         self._tape.coordinates[:] = coordinates
-        self._to_multipliers(work=0)
+        for routine in (self.leaves.forward, *self._to_multipliers):
+            routine(work=0)
         return self.multipliers.copy()
 
     def at(self, coordinates: np.ndarray, order: int = VALUE) -> tuple[float, np.ndarray]:
@@ -168,7 +166,7 @@ class Density:
                 grams[-1] = compact(grams[-1] + len(points) * part.light.quadratic.gram)
         sums = np.sum(points, axis=0), values, scores, block_diagonal(grams)
         model = WorkingModel(*(total / len(points) for total in sums))
-        if any(part.design.is_borrowed for part in self.layout.parts) and not self.leaves.given:
+        if self.layout.is_tall and not self.leaves.given:
             self._last_model = {key: model}
         return model
 

@@ -1,6 +1,5 @@
 """The columns of a likelihood's predictors, laid out for a pass that stays in cache."""
 
-import copy
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -18,6 +17,8 @@ from pymc_biwls.sparse_cholesky import Sparse, for_routines
 _MERGE_BELOW = 0.85  # the share of distinct rows under which merging repays its cost
 _MERGE_SAMPLE = 20_000
 _CHUNK_ENTRIES = 2**19  # a few megabytes, on which Python's share of the work is small
+_LEAST_CHUNKS = 16  # so that the threads' copies stay small beside a borrowed design
+_LEAST_BLOCKS = 8
 
 
 class SparseEntries(NamedTuple):
@@ -111,10 +112,12 @@ class Design:
 
     def part(self, rows: Rows) -> "Design":
         """Some of the rows, stored."""
-        part = copy.copy(self)
-        part.__dict__ = {k: x for k, x in vars(self).items() if not hasattr(Design, k)}  # no caches
+        part = Design.__new__(Design)
+        part.dense_start, part.sparse_start = self.dense_start, self.sparse_start
+        part.columns, part.is_shared = self.columns, self.is_shared
         part.dense, part.outcomes = self.dense.take(rows), self.outcomes.take(rows)
         part.rows = rows.stop - rows.start if isinstance(rows, slice) else len(rows)
+        part.sparse, part.model_rows = self.sparse, self.model_rows
         if isinstance(rows, np.ndarray) or part.rows < self.rows:
             part.sparse = [matrix[rows] for matrix in self.sparse]
             part.model_rows = round(part.outcomes.blocks[:, 0].sum())
@@ -129,17 +132,21 @@ class Design:
 
     def chunks(self, width: int = 0) -> list[slice]:
         """Of the rows, for work that holds each one's dense columns and `width` more numbers."""
-        size = BLOCK * max(4, _CHUNK_ENTRIES // BLOCK // (self.dense.count + width + 1))
+        entries = _CHUNK_ENTRIES
+        if self.is_borrowed:
+            entries = min(entries, self.rows * self.dense.count // _LEAST_CHUNKS)
+        size = BLOCK * max(_LEAST_BLOCKS, entries // BLOCK // (self.dense.count + width + 1))
         return [slice(first, min(first + size, self.rows)) for first in range(0, self.rows, size)]
 
     def predictors(self, multipliers: np.ndarray) -> np.ndarray:
         """(predictors, points, rows), for `multipliers` of shape (points, columns)."""
-        found = np.empty((len(self.sparse), len(multipliers), self.rows))
-        for k, (matrix, own) in enumerate(zip(self.sparse, found, strict=True)):
-            columns = self.dense.matrix(self._span(k))[:, : self.rows]
-            np.matmul(multipliers[:, self._span(k)], columns, out=own)
+        by_block = np.empty((len(self.sparse), len(multipliers), self.blocks, BLOCK))
+        found = by_block.reshape(*by_block.shape[:2], -1)[..., : self.rows]
+        for k, matrix in enumerate(self.sparse):
+            span, own = self._span(k), by_block[k].transpose(1, 0, 2)
+            np.matmul(multipliers[:, span], self.dense.blocks[:, span], out=own)
             if matrix.nnz:
-                own += (matrix @ multipliers[:, slice(*self.sparse_start[k : k + 2])].T).T
+                found[k] += (matrix @ multipliers[:, slice(*self.sparse_start[k : k + 2])].T).T
         return found
 
     def column_scores(self, scores: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ from pymc_biwls.density.field_layout import FieldLayout, lay_out_fields
 from pymc_biwls.density.least_squares import compressed
 from pymc_biwls.density.sparsity import stored_for_speed
 from pymc_biwls.density.stages import Quadratic
-from pymc_biwls.errors import too_wide
+from pymc_biwls.errors import check_memory, too_wide
 from pymc_biwls.families.base import Family
 from pymc_biwls.matrices import block_diagonal, is_small
 from pymc_biwls.native.user_code import UserCode
@@ -61,6 +61,11 @@ class Part(NamedTuple):
     def work(self) -> int:
         return self.design.work + bool(self.light) * self.design.columns**2
 
+    def stored(self) -> "Part":
+        if self.design.is_borrowed:
+            check_memory(self.name, self.design.rows * self.design.dense.count)
+        return self._replace(design=self.design.stored())
+
 
 class Layout(NamedTuple):
     structure: Structure
@@ -78,6 +83,11 @@ class Layout(NamedTuple):
         """Of each part's columns among the multipliers."""
         edges = accumulate((part.design.columns for part in self.parts), initial=0)
         return [slice(*ends) for ends in pairwise(edges)]
+
+    @property
+    def is_tall(self) -> bool:
+        """Whether some design is left in the user's arrays, where a pass costs more."""
+        return any(part.design.is_borrowed for part in self.parts)
 
     @property
     def test_work(self) -> float:
@@ -108,15 +118,14 @@ def lay_out(regression: Regression, with_effects: bool = True) -> Layout:
         if likelihood.family.is_least_squares:
             predictors, outcomes = compressed(predictors, outcomes)
         design = Design(predictors, outcomes, likelihood.rows)
-        if not (with_effects and _is_tall(design, likelihood.family)):
-            design = design.stored()
         concave = likelihood.family.concave_in
         if likelihood.family.is_least_squares and design.is_shared[0]:
             concave = len(predictors)  # around one mean, so is it in the log scale
         loose = [x for k, x in enumerate(predictors) if k >= concave and not design.is_shared[k]]
         rows = (np.append(x.dense_multipliers, x.sparse_multipliers) for x in loose)
         is_unsure = not concave or any((mixing[x].indices != structure.size).any() for x in rows)
-        parts.append(Part(likelihood.name, likelihood.family, design, is_unsure))
+        part = Part(likelihood.name, likelihood.family, design, is_unsure)
+        parts.append(part if with_effects and _is_tall(design, part.family) else part.stored())
         multipliers += [np.append(x.dense_multipliers, x.sparse_multipliers) for x in predictors]
         dense += (own := [x.dense_multipliers for x in predictors])
         order += [*own, *(x.sparse_multipliers for x in predictors)]
@@ -135,10 +144,14 @@ def lay_out(regression: Regression, with_effects: bool = True) -> Layout:
     return Layout(structure, parts, mixing, (there, back, prior), fields, *code)
 
 
-def _is_tall(design: Design, family: Family) -> bool:
+def is_long(rows: int, columns: int) -> bool:
     """Whether a sample of rows may well replace the pass, so that the design is hardly read."""
-    is_long = design.rows > _ROWS_PER_PAIR * design.columns**2 and design.work > _TALL_WORK
-    return is_long and family.envelope is not None
+    return rows > _ROWS_PER_PAIR * columns**2
+
+
+def _is_tall(design: Design, family: Family) -> bool:
+    is_large = is_long(design.rows, design.columns) and design.work > _TALL_WORK
+    return is_large and family.envelope is not None
 
 
 def _with_sparse_effects(structure: Structure, in_dense_columns: np.ndarray) -> Structure:

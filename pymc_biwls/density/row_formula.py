@@ -6,9 +6,11 @@ from functools import partial
 import numpy as np
 import pytensor.tensor as pt
 
+from pymc_biwls.density import stages
 from pymc_biwls.density.columns import BLOCK
 from pymc_biwls.density.design import Design
 from pymc_biwls.density.row_pass import aligned_zeros, code_key, row_loop
+from pymc_biwls.density.stages import copy
 from pymc_biwls.families.base import Family
 from pymc_biwls.native.routine import Routine, loop, source_digest
 
@@ -26,7 +28,8 @@ def bind_formula(
     `inputs` has each of the formula's lists over the predictors, then the design's outcomes.
     """
     predictors, outcomes = len(design.is_shared), design.outcomes.count
-    key = f"{formula.__name__} {code_key(family, design)} {source_digest(__file__)}"
+    digest = source_digest(__file__, stages.__file__)
+    key = f"{formula.__name__} {code_key(family, design)} {digest}"
     build = partial(_build, formula, family, predictors, len(inputs) - outcomes, len(inputs))
     work = aligned_zeros((len(inputs) + len(results)) * BLOCK)
     return Routine("formula", key, build, [inputs, results, rows, work])
@@ -59,14 +62,10 @@ def _build(formula: Callable, family: Family, predictors: int, first: int, width
     def run(inputs: np.ndarray, results: np.ndarray, rows: np.ndarray, work: np.ndarray) -> None:
         for first in range(0, rows[0], BLOCK):
             count = min(BLOCK, rows[0] - first)
-            for k in range(len(inputs)):
-                source, target = inputs[k, first:], work[k * BLOCK :]
-                for i in range(count):
-                    target[i] = source[i]
+            for k, source in enumerate(inputs):
+                copy(source[first:], work[k * BLOCK : k * BLOCK + count])
             compute(count, work, work, work)
-            for k in range(len(results)):
-                source, target = work[(width + k) * BLOCK :], results[k, first:]
-                for i in range(count):
-                    target[i] = source[i]
+            for k, target in enumerate(results):
+                copy(work[(width + k) * BLOCK :], target[first : first + count])
 
     return run

@@ -11,6 +11,7 @@ import scipy.linalg
 
 from pymc_biwls.density.columns import StoredColumns
 from pymc_biwls.density.density import Density
+from pymc_biwls.density.design import Design
 from pymc_biwls.density.layout import Bounds, LightRows, Part
 from pymc_biwls.density.row_formula import by_row
 from pymc_biwls.density.stages import Quadratic
@@ -85,17 +86,25 @@ def _split(
     return part._replace(design=whole.part(found.heavy), light=light)
 
 
+def _spans(
+    design: Design, centre: np.ndarray, reach: np.ndarray, has_free_level: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """The predictors at the centre, and how far each can move."""
+    moved = design.predictors(reach)
+    moved = moved - moved[:1] if has_free_level else moved
+    reaches = np.sqrt(np.einsum("kji,kji->ki", moved, moved))[:, None]
+    return design.predictors(centre[None]), reaches
+
+
 @np.errstate(all="ignore")
 def _expand(
     part: Part, centre: np.ndarray, reach: np.ndarray, most: float, bounds: np.ndarray, rows: slice
 ) -> _Expanded:
     """Of one chunk, whose light rows' `bounds` it fills in."""
     design, predictors = part.design.part(rows), len(part.design.is_shared)
-    found = design.predictors(np.vstack([centre, reach]))
-    moved = found[:, 1:] - found[:1, 1:] if part.family.has_free_level else found[:, 1:]
-    reaches = np.sqrt(np.einsum("kji,kji->ki", moved, moved))[:, None]
     count = 1 + predictors + len(weight_pairs(predictors))
-    results = by_row(expansion, part.family, design, count, found[:, :1], reaches)[:, 0]
+    spans = _spans(design, centre, reach, part.family.has_free_level)
+    results = by_row(expansion, part.family, design, count, *spans)[:, 0]
     is_heavy = ~((results[0] <= most) & np.isfinite(results.sum(axis=0)))
     results[:, is_heavy] = 0
     bounds[rows], scores, curvatures = results[0], *np.split(results[1:], [predictors])

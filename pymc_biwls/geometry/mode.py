@@ -14,6 +14,7 @@ from pymc_biwls.geometry.metric import Metric
 from pymc_biwls.geometry.whitening import Point, Whitened
 
 _MAX_ITERATIONS = 100
+_HELD_STEPS = 4  # each leaves a tenth of the way, if the metric is right to a tenth
 _SPIKE = 10.0  # a fall in log evidence that Laplace's error does not explain
 _BULK_MARGIN = 10.0  # a draw lies its dimension plus this below the mode about once in 100,000
 
@@ -66,10 +67,20 @@ def climb(
         if moved is None:
             break
         fallen = mode.log_evidence if is_low else -np.inf
-        coordinates, last_move = moved, moved - coordinates
+        coordinates, last_move = moved.coordinates, moved.coordinates - coordinates
     if step @ step < 1:
         return mode._replace(metric=mode.metric.moved(step[: len(structure.head)]))
     return mode._replace(coordinates=coordinates)
+
+
+def ascend(whitened: Whitened, start: np.ndarray, tolerance: float) -> Point:
+    """A few steps under one metric, for where another would cost several passes."""
+    here = whitened.through(start)
+    for _ in range(_HELD_STEPS if here.height > -np.inf else 0):
+        if here.gradient @ here.gradient < tolerance or not (moved := _line_search(whitened, here)):
+            break
+        here = moved
+    return here
 
 
 def dispersed_start(whitened: Whitened, mode: Mode, rng: np.random.Generator) -> np.ndarray:
@@ -97,7 +108,7 @@ def within_reach(whitened: Whitened, mode: Mode, point: np.ndarray) -> np.ndarra
     return mode.coordinates
 
 
-def _line_search(whitened: Whitened, here: Point) -> np.ndarray | None:
+def _line_search(whitened: Whitened, here: Point) -> Point | None:
     """The best point among some multiples of the IWLS step, if any is an improvement."""
     structure, step, height = whitened.density.structure, here.gradient, here.height
     reach = abs(whitened.metric.root.colour(step[: len(structure.head)]))
@@ -117,4 +128,4 @@ def _line_search(whitened: Whitened, here: Point) -> np.ndarray | None:
         if not (trial := whitened.at(here.u + length * step)).height > best.height:
             break
         best = trial
-    return best.coordinates if best.height - height > 1e-13 * abs(height) else None
+    return best if best.height - height > 1e-13 * abs(height) else None

@@ -13,7 +13,7 @@ from pymc_biwls.density.density import Density
 from pymc_biwls.errors import USE_NUTS, NoFiniteStart, UnsupportedModelError
 from pymc_biwls.geometry import starts
 from pymc_biwls.geometry.curvature import Curvature
-from pymc_biwls.geometry.mode import Mode, climb
+from pymc_biwls.geometry.mode import Mode, ascend, climb
 from pymc_biwls.geometry.propriety import check_proper
 from pymc_biwls.geometry.whitening import Whitened
 
@@ -24,10 +24,8 @@ _UNLIKE = 1.0  # the log ratio of two peaks' volumes from which one metric canno
 _NEAR = 4.0  # sds, within which a mode's own chain goes often
 _PATIENCE = 7  # fruitless scattered starts, for each mode known, after which no more are tried
 _SCOUTING_ROWS = 2000  # enough to show the basins of a taller design
-_THINNING, _ROWS_FOR_A_COORDINATE = (
-    16,
-    50,
-)  # of a sample whose mode is a step or two from the whole's
+_THINNING = 16  # of a sample of rows whose mode is a step or two from the whole's
+_ROWS_FOR_A_COORDINATE = 50  # that such a sample needs
 _LAST_STEP = 1.0  # squared sds: on tall data so short a step needs no pass to confirm it
 _BETWEEN = (0.02, 0.1, 0.25, 0.5, 0.75, 0.9, 0.98)  # closer near the ends, for narrow peaks
 _LAST_DIGITS = 1e-15
@@ -37,9 +35,8 @@ _LOST = (FloatingPointError, np.linalg.LinAlgError)  # a climb far from any mass
 def find_modes(curvature: Curvature, firsts: Sequence[np.ndarray]) -> list[Mode]:
     """The modes, weightiest first. `firsts` are the model's initial point and some stand-ins."""
     start, best = _first_start(curvature.density, firsts)
-    is_tall = any(part.design.is_borrowed for part in curvature.density.layout.parts)
-    is_plain = not len(curvature.structure.drivers)
-    first = climb(curvature, start, tolerance=_LAST_STEP if is_tall and is_plain else None)
+    is_rough = curvature.density.layout.is_tall and not len(curvature.structure.drivers)
+    first = climb(curvature, start, tolerance=_LAST_STEP if is_rough else None)
     check_proper(curvature, first)
 
     search = _Search(curvature, [first])
@@ -58,7 +55,7 @@ def find_modes(curvature: Curvature, firsts: Sequence[np.ndarray]) -> list[Mode]
 
 
 def _first_start(density: Density, firsts: Sequence[np.ndarray]) -> tuple[np.ndarray, int]:
-    """The highest of `firsts` or, on tall data, its mode under a sample of rows; and its number."""
+    """The highest of `firsts` or, on tall data, where a sample of rows leads; and its number."""
     rng, least = np.random.default_rng(0), _ROWS_FOR_A_COORDINATE * density.structure.size
     rows = [
         np.sort(rng.choice(x.rows, x.rows // _THINNING, replace=False, shuffle=False))
@@ -69,9 +66,10 @@ def _first_start(density: Density, firsts: Sequence[np.ndarray]) -> tuple[np.nda
     if any(chosen is not None for chosen in rows):
         with suppress(NoFiniteStart, *_LOST):
             start, best = _first_start(sample := density.with_rows(rows), firsts)
-            start = climb(Curvature(sample), start, tolerance=density.structure.size).coordinates
-            if density.height(start) > -np.inf:
-                return start, best
+            mode = climb(Curvature(sample), start, tolerance=density.structure.size)
+            here = ascend(Whitened(density, mode.metric), mode.coordinates, _LAST_STEP)
+            if here.height > -np.inf:
+                return here.coordinates, best
     heights = [density.height(start) for start in firsts]
     if max(heights) == -np.inf:
         raise NoFiniteStart

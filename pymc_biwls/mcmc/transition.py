@@ -36,10 +36,10 @@ class Guidance(NamedTuple):
     force: np.ndarray
 
 
-class Tests(NamedTuple):
-    """The handle of a `RowTest` if there is one, and where it leaves its term."""
+class LightTerm(NamedTuple):
+    """The handle of a `RowTest`, or 0 if there is none, and the log ratio that it adds to."""
 
-    handles: np.ndarray
+    handle: np.ndarray
     log_ratio: np.ndarray
 
 
@@ -49,21 +49,23 @@ def run_transitions(
     plan: Plan,
     repeats: int = 1,
     test: RowTest | None = None,
-    guide: Whitened | None = None,
-    stride: int = 1,
+    guide: tuple[Whitened, int] | None = None,
 ) -> Batch:
-    """Move `state` by `plan`, whose noise is used up, and record every `repeats`-th state."""
+    """Move `state` by `plan`, whose noise is used up, and record every `repeats`-th state.
+
+    A `guide` is a cheaper density and the number of sub-steps to a full pass.
+    """
     density, halt = whitened.density, whitened.density.halt
     batch = Batch.empty(len(plan.noise) // repeats, len(state.u), len(density.structure.head))
-    tests = Tests(np.zeros(0, dtype=int), np.zeros(1))
+    light = LightTerm(np.zeros(1, dtype=int), np.zeros(1))
     if test:
-        tests = Tests(np.array([test.routine.handle]), test.log_ratio)
+        light = LightTerm(np.array([test.routine.handle]), test.log_ratio)
         density.multipliers_at(state.coordinates)
         test.routine(BEGIN, work=0)
     handle = np.array([whitened.routine.handle])
-    inner = guide or whitened
+    inner, stride = guide or (whitened, 1)
     guidance = Guidance(np.array([inner.routine.handle, stride]), *inner.point[:2])
-    arguments = handle, guidance, tests, halt.flag, state, whitened.point, plan, batch
+    arguments = handle, guidance, light, halt.flag, state, whitened.point, plan, batch
     key = source_digest(__file__, kernel.__file__, stages.__file__, row_test.__file__)
     work = plan.substeps.sum() * density.work + len(plan.noise) * density.layout.test_work
     halt.watch(Routine("transitions", key, _build, arguments), work)
@@ -125,14 +127,14 @@ def _build() -> Callable:
     def run(
         density: np.ndarray,
         guidance: Guidance,
-        tests: Tests,
+        light: LightTerm,
         halted: np.ndarray,
         here: Point,
         there: Point,
         plan: Plan,
         batch: Batch,
     ) -> None:
-        repeats = len(plan.noise) // len(batch.coordinates)
+        repeats, test = len(plan.noise) // len(batch.coordinates), light.handle[0]
         for draw, row in enumerate(batch.statistics):
             accept, accepted, substeps, failures, diverged, energy = 0.0, 0.0, 0, 0, False, 0.0
             batch.path_accept[draw, 0] = 0.0
@@ -161,16 +163,16 @@ def _build() -> Callable:
                     failures += 1
                     continue
                 batch.path_accept[draw, 0] += math.exp(min(log_ratio, 0.0)) / repeats
-                tests.log_ratio[0] = log_ratio
-                for test in tests.handles:
+                light.log_ratio[0] = log_ratio
+                if test:
                     call(test, JUDGE)
-                if not tests.log_ratio[0] < math.inf:
+                if not light.log_ratio[0] < math.inf:
                     continue
-                accept += math.exp(min(tests.log_ratio[0], 0.0))
-                if plan.log_uniform[i] < tests.log_ratio[0]:
+                accept += math.exp(min(light.log_ratio[0], 0.0))
+                if plan.log_uniform[i] < light.log_ratio[0]:
                     accepted += 1
                     energy -= log_ratio
-                    for test in tests.handles:
+                    if test:
                         call(test, ACCEPT)
                     for field in range(len(here)):
                         copy(there[field], here[field])

@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-import psutil
 from pytensor.graph.traversal import toposort
 
 from pymc_biwls.compat import ops
-from pymc_biwls.errors import USE_NUTS, UnsupportedModelError, too_wide
+from pymc_biwls.density.layout import is_long
+from pymc_biwls.errors import USE_NUTS, UnsupportedModelError, check_memory, too_wide
 from pymc_biwls.evaluation import constant, operation
 from pymc_biwls.recognize.inspection import data_in
 from pymc_biwls.recognize.model_graph import ModelGraph
@@ -33,7 +33,7 @@ def check_size(graph: ModelGraph, sampled: Sequence[str]) -> None:
     for name in sampled:
         if graph.distributions[name].name == "multivariate_normal":
             check_order(f"'{name}'", graph.values[name].type.shape[-1], MOST_FIXED_ORDER)
-    needed = 0
+    copied = 0
     for name in graph.terms.keys() - graph.values.keys():
         orders = []
         for node in toposort([graph.terms[name]]):
@@ -53,14 +53,10 @@ def check_size(graph: ModelGraph, sampled: Sequence[str]) -> None:
                     matrices = (constant(x) for x in data_in([operand]))
                     largest = max(matrices, key=np.size)
                     if isinstance(largest, np.ndarray) and largest.ndim == 2:
-                        needed += 8 * largest.size
+                        copied += 0 if is_long(*largest.shape) else largest.size
                         shape = graph.inspector.shape(operand)
                         if shape[axis] > MAX_DENSE_COEFFICIENTS and shape != (1, shape[axis]):
                             raise too_wide(name, shape[axis], MAX_DENSE_COEFFICIENTS)
         if len(orders) > 1 and (order := math.prod(orders)) in map(graph.inspector.size, values):
             check_order(f"a Kronecker process in '{name}'", order, _MOST_KRONECKER_ORDER)
-        if needed > (available := psutil.virtual_memory().available):
-            raise UnsupportedModelError(
-                f"The design of '{name}' needs {needed / 1e9:,.1f} GB, and "
-                f"{available / 1e9:,.1f} GB are free. Use fewer rows or a sparse matrix."
-            )
+        check_memory(name, copied)
