@@ -70,10 +70,11 @@ def exact_summary(grid, log_density):
 
 
 @cache
-def quadrature(build, name):
+def quadrature(build, name, fineness=1):
     """The summaries of "slope" and "log_a" in `build(name)`, from PyMC's log density on a grid."""
     model = build(name)
-    axes = {"slope": np.linspace(-6, 7, 261), "log_a": np.linspace(-2.6, 3.4, 61)}
+    slopes, logs = 260 * fineness + 1, 60 * fineness + 1
+    axes = {"slope": np.linspace(-6, 7, slopes), "log_a": np.linspace(-2.6, 3.4, logs)}
     points = dict(zip(model.value_vars, pt.dvectors(2), strict=True))
     logp = vectorize_graph(pm.pytensorf.rewrite_pregrad(model.logp()), points)
     grids = np.meshgrid(*axes.values(), indexing="ij")

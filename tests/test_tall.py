@@ -35,8 +35,9 @@ from tests.tall import force_guide, force_sampled_test
 from tests.test_families import BUILT_IN
 
 ROWS = 40_000
-# On eight rows, these families' bounds are of any use only within a smaller radius.
-LOOSE = {"zero-inflated negative binomial": 0.0, "student t": -0.7, "ordered probit": 0.0}
+# These families' bounds are of any use only within a smaller radius, or on more than eight rows.
+LOOSE = {"zero-inflated negative binomial", "student t", "ordered probit"}
+MORE_ROWS = {"student t": 64}
 
 
 def quick(names, *chosen):
@@ -56,23 +57,31 @@ def warmed_up(model, **options):
     return chain
 
 
+def skewed_model(name):
+    return small_model(name, MORE_ROWS.get(name, 8))
+
+
+def with_light_rows(name, monkeypatch):
+    force_sampled_test(monkeypatch.setattr, 0.0 if name in LOOSE else 1.0)
+    assert light_and_heavy(model := skewed_model(name))[0] >= 3
+    return model
+
+
 def assert_matches_quadrature(name, fit=through_sample, **options):
-    posterior = fit(small_model(name), 6000, var_names=["slope", "log_a"], **options).posterior
-    for variable, summary in quadrature(small_model, name).items():
+    posterior = fit(skewed_model(name), 6000, var_names=["slope", "log_a"], **options).posterior
+    for variable, summary in quadrature(skewed_model, name, 4 if name in MORE_ROWS else 1).items():
         assert_distribution(posterior[variable], *summary, least_ess=0.02)
 
 
 @pytest.mark.parametrize("name", quick(BUILT_IN, "logit", "negative binomial", "categorical"))
 def test_the_sampled_test_matches_quadrature(name, fit, monkeypatch):
-    force_sampled_test(monkeypatch.setattr, LOOSE.get(name, 1.0))
-    assert light_and_heavy(small_model(name))[0] >= 3
+    with_light_rows(name, monkeypatch)
     assert_matches_quadrature(name, fit)
 
 
 @pytest.mark.parametrize("name", quick(BUILT_IN, "logit"))
 def test_the_sampled_test_keeps_the_joint_distribution(name, monkeypatch):
-    force_sampled_test(monkeypatch.setattr, LOOSE.get(name, 1.0))
-    assert largest_z(small_model(name, rows=4), 150) < Z_LIMIT
+    assert largest_z(with_light_rows(name, monkeypatch), 150) < Z_LIMIT
 
 
 def test_quadrature_fails_without_the_correction(monkeypatch):
