@@ -9,6 +9,7 @@ from pymc_biwls.benchmark import compare, report
 from pymc_biwls.benchmark.__main__ import CASES, main
 from pymc_biwls.benchmark.measures import diagnostics, disagreement, flattened
 from pymc_biwls.benchmark.point_estimates import draws_and_memory, whole_calls
+from pymc_biwls.benchmark.regressions import LARGE, REGRESSIONS
 from pymc_biwls.benchmark.runner import run_once
 from pymc_biwls.benchmark.samplers import SAMPLERS, Settings
 from tests.checks import through_sample
@@ -22,6 +23,10 @@ def test_command_writes_a_table_a_csv_and_a_figure(tmp_path, capsys):
     assert (runs.drop("nutpie")["disagreement"] < 5).all()
     assert (tmp_path / "ess_per_second.png").stat().st_size > 0
     assert "best peer" in capsys.readouterr().out
+
+
+def test_every_regression_builds():
+    assert all(case.build().observed_RVs for case in REGRESSIONS.values() if case.group != LARGE)
 
 
 def test_a_peer_is_stopped_at_the_cap():

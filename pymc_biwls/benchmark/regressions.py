@@ -171,7 +171,7 @@ def _bambi() -> pm.Model:
     import bambi
 
     formula = "switch['yes'] ~ arsenic * distance + education + association"
-    model = bambi.Model(formula, load("carData", "Wells"), family="_bernoulli")
+    model = bambi.Model(formula, load("carData", "Wells"), family="bernoulli")
     model.build()
     return model.backend.model
 

@@ -94,9 +94,8 @@ class HeldWalk:
         (normal, uniform, _), count = self._streams, draws * self.scheme.repeats
         noise = normal.standard_normal((count, len(self.state.u)))
         plan = self.scheme.plan(noise, 1 - uniform.random((count, 4)))
-        guide = (
-            (self._guide, self.scheme.stride) if self._guide and self.scheme.stride > 1 else None
-        )
+        stride = self.scheme.stride
+        guide = (self._guide, stride) if self._guide and stride > 1 else None
         return run_transitions(
             self.whitened, self.state, plan, self.scheme.repeats, self._test, guide
         )
