@@ -16,9 +16,8 @@ from pymc_biwls.sparse_cholesky import Sparse, for_routines
 
 _MERGE_BELOW = 0.85  # the share of distinct rows under which merging repays its cost
 _MERGE_SAMPLE = 20_000
-_CHUNK_ENTRIES = 2**19  # a few megabytes, on which Python's share of the work is small
+_CHUNK_ENTRIES = 2**17, 2**19  # a few megabytes, on which Python's share of the work is small
 _LEAST_CHUNKS = 16  # so that the threads' copies stay small beside a borrowed design
-_LEAST_BLOCKS = 8
 
 
 class SparseEntries(NamedTuple):
@@ -132,10 +131,9 @@ class Design:
 
     def chunks(self, width: int = 0) -> list[slice]:
         """Of the rows, for work that holds each one's dense columns and `width` more numbers."""
-        entries = _CHUNK_ENTRIES
-        if self.is_borrowed:
-            entries = min(entries, self.rows * self.dense.count // _LEAST_CHUNKS)
-        size = BLOCK * max(_LEAST_BLOCKS, entries // BLOCK // (self.dense.count + width + 1))
+        share = self.rows * self.dense.count // _LEAST_CHUNKS if self.is_borrowed else np.inf
+        entries = int(np.clip(share, *_CHUNK_ENTRIES))
+        size = BLOCK * max(4, entries // BLOCK // (self.dense.count + width + 1))
         return [slice(first, min(first + size, self.rows)) for first in range(0, self.rows, size)]
 
     def predictors(self, multipliers: np.ndarray) -> np.ndarray:
