@@ -178,6 +178,8 @@ class WarmUp(NamedTuple):
                 wanted, least = _CHEAP_CORRELATION, 2
             elif structure.has_scales and (scheme.turns > _ROAMING or self._is_loose(state.metric)):
                 least = _MOST_REPEATS - 1
+        if scheme.guide:  # a short window misses the runs of rejections beside a steep side
+            least = max(least, 2)
         worst = (correlation - doubt).max(initial=wanted)
         is_costly = scheme.work(self.curvature.density.layout) > _COSTLY
         if structure.has_scales or scheme.guide or not is_costly:
