@@ -1,4 +1,4 @@
-"""Chain the benchmark: `python -m pymc_biwls.benchmark --help`."""
+"""Run the benchmark: `python -m pymc_biwls.benchmark --help`."""
 
 import argparse
 import sys

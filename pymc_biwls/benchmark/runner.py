@@ -1,4 +1,4 @@
-"""Chain samplers side by side on one model."""
+"""Run samplers side by side on one model."""
 
 import importlib.util
 import logging
@@ -49,7 +49,7 @@ def compare(
     centred: pm.Model | None = None,
     on_run: Callable[[str], None] = lambda name: None,
 ) -> pd.DataFrame:
-    """Chain several samplers on a model, one after another, with their compile caches warm.
+    """Run several samplers on a model, one after another, with their compile caches warm.
 
     Parameters
     ----------
