@@ -28,6 +28,6 @@ notebooks: $(READY)
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter nbconvert --to notebook --execute --inplace \
 		--ExecutePreprocessor.record_timing=False notebooks/*.ipynb
 
-.venv/has-%: pyproject.toml
+.venv/has-%: pyproject.toml .python-version
 	sh .ci/environment $*
 	touch $@

@@ -55,7 +55,7 @@ class Reference:
             arguments = [point[variable.name] for variable in self._inputs]
             try:
                 return function(*arguments)
-            except (NotImplementedError, np.exceptions.AxisError):
+            except NotImplementedError, np.exceptions.AxisError:
                 function = pytensor.function(
                     self._inputs, flattened(outputs, {}, runnable), **modes
                 )
@@ -67,7 +67,7 @@ class Reference:
         """With no rewrite at all, which is quick but may overflow."""
         try:
             return float(sum(np.sum(term, dtype=float) for term in self._plain(point)))
-        except (ValueError, IndexError, AssertionError):
+        except ValueError, IndexError, AssertionError:
             return np.nan
 
     @cached_property
@@ -104,7 +104,7 @@ class Reference:
         """
         try:
             terms = dict(zip(self._terms, self._stable(point), strict=True))
-        except (ValueError, IndexError, AssertionError):
+        except ValueError, IndexError, AssertionError:
             return np.nan, np.nan
         broken = {name for name, term in terms.items() if not np.isfinite(term).all()}
         if broken:

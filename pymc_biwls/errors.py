@@ -56,7 +56,7 @@ def refusing(task: str) -> Iterator[None]:
     """Turn any failure that has no message of our own into a refusal that says what failed."""
     try:
         yield
-    except (UnsupportedModelError, InvalidDataError, MemoryError):
+    except UnsupportedModelError, InvalidDataError, MemoryError:
         raise
     except Exception as error:
         cause = " ".join([type(error).__name__ + ":", *str(error).strip().splitlines()[:1]])

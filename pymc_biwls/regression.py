@@ -105,10 +105,10 @@ class Entries(NamedTuple):
     factor: np.ndarray
     weight: np.ndarray
 
-    def take(self, chosen: np.ndarray) -> "Entries":
+    def take(self, chosen: np.ndarray) -> Entries:
         return Entries(*(array[chosen] for array in self))
 
-    def renumbered(self, number: Callable[[np.ndarray], np.ndarray]) -> "Entries":
+    def renumbered(self, number: Callable[[np.ndarray], np.ndarray]) -> Entries:
         return Entries(number(self.row), number(self.column), number(self.factor), self.weight)
 
 
@@ -161,7 +161,7 @@ class Structure:
         has_hyperparameters = self.fields is not None and any(self.fields.hyperparameters.values())
         return has_hyperparameters or bool((self.effects.scale != self.size).any())
 
-    def with_effects(self, new: np.ndarray) -> "Structure":
+    def with_effects(self, new: np.ndarray) -> Structure:
         """With some more of the head as effects, whose scale is 1."""
         coordinate = np.append(self.effects.coordinate, new)
         order = np.argsort(variable_sizes(self.blocks)[coordinate], kind="stable")

@@ -89,7 +89,7 @@ class BIWLSMetropolis(compat.BlockedStep):
     }
     _state_class = BIWLSMetropolisState
 
-    def __new__(cls, vars: Any = None, **kwargs: Any) -> "BIWLSMetropolis":
+    def __new__(cls, vars: Any = None, **kwargs: Any) -> BIWLSMetropolis:
         if kwargs.get("blocked") is False:
             raise ValueError("BIWLSMetropolis samples its variables as one block: drop blocked=.")
         kwargs["model"] = pymc_model(kwargs.get("model"))

@@ -67,7 +67,7 @@ def _row_log_density(likelihood):
 
     def total(multipliers):
         predictors = [
-            sum(map(np.multiply, multipliers[x.dense_multipliers], x.dense))
+            sum(map(np.multiply, multipliers[x.dense_multipliers], x.dense, strict=True))
             + x.sparse @ multipliers[x.sparse_multipliers]
             for x in likelihood.predictors
         ]

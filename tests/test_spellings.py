@@ -117,7 +117,7 @@ def test_column_outcome_is_never_quietly_reshaped():
         try:
             pm.Bernoulli("y", logit_p=X @ b(), observed=Y[:, None])
             model.point_logps()
-        except (ValueError, AssertionError, pm.exceptions.ShapeError):
+        except ValueError, AssertionError, pm.exceptions.ShapeError:
             pytest.skip("PyMC refuses this shape itself")
     assert assert_read_exactly(model).layout.parts[0].design.model_rows == 3600
 

@@ -26,7 +26,7 @@ class StoredColumns:
         self.blocks, self.count = blocks, blocks.shape[1]
 
     @classmethod
-    def of(cls, columns: Sequence[np.ndarray] | np.ndarray, rows: int) -> "StoredColumns":
+    def of(cls, columns: Sequence[np.ndarray] | np.ndarray, rows: int) -> StoredColumns:
         blocks = np.zeros((-(-rows // BLOCK), len(columns), BLOCK))
         for first in range(0, rows, CHUNK):
             whole, rest = divmod(min(CHUNK, rows - first), BLOCK)
@@ -37,7 +37,7 @@ class StoredColumns:
                     blocks[-1, position, :rest] = column[last:]
         return cls(blocks)
 
-    def take(self, rows: Rows) -> "StoredColumns":
+    def take(self, rows: Rows) -> StoredColumns:
         if isinstance(rows, slice):
             return StoredColumns(self.blocks[rows.start // BLOCK : -(-rows.stop // BLOCK)])
         return StoredColumns.of(self.blocks[rows // BLOCK, :, rows % BLOCK].T, len(rows))

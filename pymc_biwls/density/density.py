@@ -112,11 +112,11 @@ class Density:
         """Like `map`, on the helpers if there are any."""
         return (self._helpers.map if self._helpers and len(items) > 1 else map)(function, items)
 
-    def with_parts(self, parts: list[Part]) -> "Density":
+    def with_parts(self, parts: list[Part]) -> Density:
         layout = self.layout._replace(parts=parts)
         return Density(layout, self.leaves.given, self._helpers, self.halt)
 
-    def with_rows(self, rows: Sequence[np.ndarray | None]) -> "Density":
+    def with_rows(self, rows: Sequence[np.ndarray | None]) -> Density:
         """The density in which some rows of each likelihood stand for all of them."""
         return self.with_parts(
             [

@@ -106,10 +106,10 @@ class Design:
         nothing = sp.csr_array((0, self.dense.count))
         return for_routines(sp.block_diag([nothing, *self.sparse], "csr"))
 
-    def stored(self) -> "Design":
+    def stored(self) -> Design:
         return self.part(slice(0, self.rows)) if self.is_borrowed else self
 
-    def part(self, rows: Rows) -> "Design":
+    def part(self, rows: Rows) -> Design:
         """Some of the rows, stored."""
         part = Design.__new__(Design)
         part.dense_start, part.sparse_start = self.dense_start, self.sparse_start
@@ -122,7 +122,7 @@ class Design:
             part.model_rows = round(part.outcomes.blocks[:, 0].sum())
         return part
 
-    def standing_for_all(self, rows: np.ndarray) -> "Design":
+    def standing_for_all(self, rows: np.ndarray) -> Design:
         """The design in which `rows` stand for all of the rows."""
         part = self.part(rows)
         part.outcomes.blocks[:, 0] *= self.model_rows / part.outcomes.blocks[:, 0].sum()

@@ -61,7 +61,7 @@ class Part(NamedTuple):
     def work(self) -> int:
         return self.design.work + bool(self.light) * self.design.columns**2
 
-    def stored(self) -> "Part":
+    def stored(self) -> Part:
         if self.design.is_borrowed:
             check_memory(self.name, self.design.rows * self.design.dense.count)
         return self._replace(design=self.design.stored())

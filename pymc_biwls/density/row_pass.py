@@ -104,7 +104,7 @@ def row_loop(
 ) -> Callable:
     """A function that runs one statement for each of `stores` on the rows of a block."""
     code = ScalarCode(inputs, list(stores.values()), fixed=shared)
-    body = [*code.in_loop, *map("{} {}".format, stores, code.results)]
+    body = [*code.in_loop, *map("{} {}".format, stores, code.results, strict=True)]
     lines = ["def rows(count, work, data, weights):", *code.before_loop, "for i in range(count):"]
     source = "\n    ".join([*lines, *(f"    {statement}" for statement in body)])
     return loop(define(source, "rows", code.names), may_allocate=True)  # PyTensor's own might

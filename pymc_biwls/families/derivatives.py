@@ -25,7 +25,7 @@ def _partial_derivative(node: Apply, position: int) -> Variable:
         found = slope[position]
         if ops.ScalarLoop not in map(operation, ancestors([found], blockers=node.inputs)):
             return pt.as_tensor(found.astype("float64"))
-    except (NotImplementedError, AttributeError):
+    except NotImplementedError, AttributeError:
         pass
     before, x, after = node.inputs[:position], node.inputs[position], node.inputs[position + 1 :]
     step = _FINE_STEP * pt.switch(pt.eq(x, 0), 1.0, abs(x))

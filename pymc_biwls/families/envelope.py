@@ -24,13 +24,13 @@ class Span:
     centre: Number
     radius: Number = 0.0
 
-    def __add__(self, other: "Span") -> "Span":
+    def __add__(self, other: Span) -> Span:
         return Span(self.centre + other.centre, self.radius + other.radius)
 
-    def __neg__(self) -> "Span":
+    def __neg__(self) -> Span:
         return Span(-self.centre, self.radius)
 
-    def __sub__(self, other: "Span") -> "Span":
+    def __sub__(self, other: Span) -> Span:
         return self + -other
 
     @property
@@ -66,20 +66,20 @@ class Envelope:
     def parts(self) -> tuple:
         return self.size, self.first, self.second, self.third
 
-    def __add__(self, other: "Envelope") -> "Envelope":
+    def __add__(self, other: Envelope) -> Envelope:
         return Envelope(*(x + y for x, y in zip(self.parts(), other.parts(), strict=True)))
 
-    def __mul__(self, other: "Envelope") -> "Envelope":
+    def __mul__(self, other: Envelope) -> Envelope:
         f, g = self.parts(), other.parts()
         return Envelope(
             *(sum(math.comb(n, k) * f[k] * g[n - k] for k in range(n + 1)) for n in range(4))
         )
 
-    def times(self, number: Number) -> "Envelope":
+    def times(self, number: Number) -> Envelope:
         """For a number that is not negative."""
         return Envelope(*(number * x for x in self.parts()))
 
-    def inside(self, outer: "Envelope") -> "Envelope":
+    def inside(self, outer: Envelope) -> Envelope:
         """Of g(f), where `outer` bounds g and its own derivatives over the values of f."""
         _, f1, f2, f3 = self.parts()
         g0, g1, g2, g3 = outer.parts()

@@ -47,7 +47,7 @@ def expansion(family: Family, etas: Scalars, reaches: Scalars, outcomes: Scalars
     assert family.envelope is not None
     _, *scores = value_and_scores(family, etas, outcomes)
     curvatures = _curvatures(scores, etas)
-    envelope = family.envelope(*map(Span, etas, reaches), *outcomes)
+    envelope = family.envelope(*map(Span, etas, reaches, strict=True), *outcomes)
     terms = 1 + envelope.size + envelope.first + envelope.second
     for k, (eta, reach) in enumerate(zip(etas, reaches, strict=True)):
         terms += abs(eta) * (abs(scores[k]) + abs(curvatures[k, k]) * reach)
@@ -64,8 +64,8 @@ def remainder_change(
 
     def remainder(move: Scalars) -> Variable:
         t = [x - move[0] for x in move] if family.has_free_level else move
-        value, *_ = value_and_scores(family, list(map(pt.add, etas, t)), outcomes)
+        value, *_ = value_and_scores(family, list(map(pt.add, etas, t, strict=True)), outcomes)
         bend = sum((0.5 if k == m else 1) * x * t[k] * t[m] for (k, m), x in curvatures.items())
-        return value - sum(map(pt.mul, scores, t)) + bend
+        return value - sum(map(pt.mul, scores, t, strict=True)) + bend
 
     return [remainder(after) - remainder(before)]

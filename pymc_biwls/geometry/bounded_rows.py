@@ -31,7 +31,7 @@ class _Expanded(NamedTuple):
     scores: np.ndarray
     gram: np.ndarray
 
-    def plus(self, other: "_Expanded") -> "_Expanded":
+    def plus(self, other: _Expanded) -> _Expanded:
         heavy = np.append(self.heavy, other.heavy)
         return _Expanded(heavy, self.scores + other.scores, self.gram + other.gram)
 
@@ -72,7 +72,7 @@ def _split(
         # Where heavy rows alone hold a coefficient it may roam far, and no light row notices.
         if 0 < shares.min(initial=1) < _LOPSIDED and len(found.heavy) < _MOST_WORK * whole.rows:
             root, found = expanded(found.gram[moving])
-    except (np.linalg.LinAlgError, ValueError):
+    except np.linalg.LinAlgError, ValueError:
         return None
     rounding = np.finfo(float).eps * cumulative.sum()  # that the running sum may take from a bound
     np.add(cumulative, rounding, out=cumulative, where=cumulative > 0)

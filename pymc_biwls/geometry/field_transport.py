@@ -60,7 +60,7 @@ class FieldMap(NamedTuple):
         back = bind(colour_field_back, *shared, self._work(), gradient)
         return [bind(colour_field, *shared, u), back, bind(whiten_field, *shared, u)]
 
-    def _work(self) -> "Work":
+    def _work(self) -> Work:
         size, entries, count = len(self.anchor), len(self.column), len(self.sums) + 1
         numbers = np.zeros(entries + count * size)
         factor = Sparse(self.start, self.column, numbers[:entries])

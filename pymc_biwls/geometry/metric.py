@@ -30,14 +30,14 @@ class Metric(NamedTuple):
         """u for head coordinates, which lie along the last axis."""
         return self.root.solve((head - self.offset).T).T
 
-    def moved(self, centre: np.ndarray, covariance: np.ndarray | None = None) -> "Metric":
+    def moved(self, centre: np.ndarray, covariance: np.ndarray | None = None) -> Metric:
         """The metric under which u of this centre and covariance would be standard."""
         metric = self._replace(offset=self.offset + self.root.colour(centre))
         if covariance is None:
             return metric
         return metric._replace(root=DenseFactor(self.root.colour(np.linalg.cholesky(covariance))))
 
-    def corrected(self, head: np.ndarray, gradients: np.ndarray) -> "Metric":
+    def corrected(self, head: np.ndarray, gradients: np.ndarray) -> Metric:
         """This metric refitted to draws of the head and their gradients.
 
         The covariance is the geometric mean of the draws' and of the inverse of the gradients'.
@@ -62,7 +62,7 @@ class Metric(NamedTuple):
         # The mean gradient is zero but for Monte Carlo error, which it shares with the mean.
         return self.moved(centre + covariance @ mean_slope, covariance)
 
-    def widened(self, head: np.ndarray) -> "Metric":
+    def widened(self, head: np.ndarray) -> Metric:
         """This metric, stretched wherever the draws spread further than chance would take them.
 
         Beside a steep side the gradients' covariance is that of the side, not of the open space.
@@ -73,7 +73,7 @@ class Metric(NamedTuple):
         excess = (directions.T * np.maximum(sds**2 - chance, 0)) @ directions
         return self.moved(np.zeros(len(excess)), np.eye(len(excess)) + excess)
 
-    def matched(self, head: np.ndarray) -> "Metric":
+    def matched(self, head: np.ndarray) -> Metric:
         """This metric refitted to draws alone, for a boundary that gradients do not see."""
         u = self.whiten(head)
         scatter = (u - u.mean(0)).T @ (u - u.mean(0)) + _PRIOR_DRAWS * np.eye(u.shape[1])

@@ -63,7 +63,7 @@ class Point(NamedTuple):
         """That number, or minus infinity where a chain could not stand."""
         return usable(self.log_f.item(), self.gradient)
 
-    def copy(self) -> "Point":
+    def copy(self) -> Point:
         return Point(*(array.copy() for array in self))
 
 

@@ -42,7 +42,7 @@ class WorkingEffects(NamedTuple):
     def slope_of_sums(self, x: np.ndarray) -> np.ndarray:
         return -(self.sums @ np.append(x, 1)) @ self.sums[:, :-1]
 
-    def in_order(self, order: np.ndarray) -> "WorkingEffects":
+    def in_order(self, order: np.ndarray) -> WorkingEffects:
         """With the effects renumbered. Their coefficients keep their numbers."""
         rank = np.append(order.argsort(), len(order))
         return self._replace(

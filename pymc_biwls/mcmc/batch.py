@@ -25,7 +25,7 @@ class Batch(NamedTuple):
     """What `accept` would be without the test of the light rows, which finer paths cannot help."""
 
     @classmethod
-    def empty(cls, draws: int, size: int, head: int = 0) -> "Batch":
+    def empty(cls, draws: int, size: int, head: int = 0) -> Batch:
         return cls(*(np.empty((draws, width)) for width in (size, len(STATISTICS), head, 1)))
 
     @property
@@ -35,7 +35,7 @@ class Batch(NamedTuple):
     def statistic(self, name: str) -> np.ndarray:
         return self.statistics[:, list(STATISTICS).index(name)].astype(STATISTICS[name])
 
-    def part(self, rows: slice) -> "Batch":
+    def part(self, rows: slice) -> Batch:
         return Batch(*(field[rows] for field in self))
 
 

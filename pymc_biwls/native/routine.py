@@ -200,7 +200,7 @@ def _call_each(order: int, handles: np.ndarray) -> None:
         call(handle, order)
 
 
-def in_order(routines: Sequence["Routine | InParallel"]) -> Routine:
+def in_order(routines: Sequence[Routine | InParallel]) -> Routine:
     """One routine that runs several."""
     routine = bind(_call_each, ORDER, np.array([part.handle for part in routines], dtype=np.int64))
     routine.parts = tuple(routines)

@@ -31,7 +31,7 @@ class Unproved(Exception):
 class Symbol:
     number: int
     kind: str
-    parts: tuple["Expression", ...]
+    parts: tuple[Expression, ...]
     """The terms of a sum, or the argument of a function."""
     low: np.ndarray
     high: np.ndarray

@@ -44,12 +44,12 @@ class Form:
     """One number for each element, or a single number for all."""
 
     @classmethod
-    def fixed(cls, value: np.ndarray) -> "Form":
+    def fixed(cls, value: np.ndarray) -> Form:
         value = np.asarray(value, dtype=float)
         return cls(value.shape, (), value.reshape(() if value.size == 1 else -1))
 
     @classmethod
-    def of_atoms(cls, atoms: np.ndarray, shape: tuple[int, ...]) -> "Form":
+    def of_atoms(cls, atoms: np.ndarray, shape: tuple[int, ...]) -> Form:
         matrix = np.ones((1, 1)) if len(atoms) == 1 else sp.eye_array(len(atoms), format="csr")
         return cls(shape, (Term(matrix, atoms),), np.zeros(()))
 
@@ -60,7 +60,7 @@ class Form:
     def positions(self) -> np.ndarray:
         return np.arange(self.size).reshape(self.shape)
 
-    def take(self, index: np.ndarray) -> "Form":
+    def take(self, index: np.ndarray) -> Form:
         """The elements at the flat positions `index`, in its shape."""
         flat = np.ravel(index)
         if len(flat) == self.size and np.array_equal(flat, np.arange(self.size)):
@@ -68,15 +68,15 @@ class Form:
         terms = tuple(Term(_rows(matrix, flat), atoms) for matrix, atoms in self.terms)
         return Form(np.shape(index), terms, self.offset[flat] if self.offset.ndim else self.offset)
 
-    def reshaped(self, shape: tuple[int, ...]) -> "Form":
+    def reshaped(self, shape: tuple[int, ...]) -> Form:
         return replace(self, shape=shape)
 
-    def broadcast(self, shape: tuple[int, ...]) -> "Form":
+    def broadcast(self, shape: tuple[int, ...]) -> Form:
         if np.prod(shape) == self.size:
             return self.reshaped(shape)
         return self.take(np.broadcast_to(self.positions(), shape))
 
-    def scaled(self, weight: np.ndarray | float) -> "Form":
+    def scaled(self, weight: np.ndarray | float) -> Form:
         """The product with a fixed array."""
         weight = np.asarray(weight, dtype=float)
         form = self.broadcast(np.broadcast_shapes(self.shape, weight.shape))
@@ -92,7 +92,7 @@ class Form:
             form.shape, tuple(terms), form.offset * weight if form.offset.any() else np.zeros(())
         )
 
-    def mapped(self, matrix: sp.csr_array, shape: tuple[int, ...]) -> "Form":
+    def mapped(self, matrix: sp.csr_array, shape: tuple[int, ...]) -> Form:
         """`matrix` times the flattened elements."""
         terms = tuple(Term(matrix @ own, atoms) for own, atoms in self.terms)
         return Form(shape, terms, self.mapped_offset(matrix))
@@ -102,12 +102,12 @@ class Form:
             return np.zeros(())
         return matrix @ np.broadcast_to(self.offset, self.size)
 
-    def added_into(self, target: np.ndarray, shape: tuple[int, ...]) -> "Form":
+    def added_into(self, target: np.ndarray, shape: tuple[int, ...]) -> Form:
         """Zeros of `shape`, with each element added at its flat position in `target`."""
         entries = (np.ones(self.size), (np.ravel(target), np.arange(self.size)))
         return self.mapped(sp.csr_array(entries, shape=(int(np.prod(shape)), self.size)), shape)
 
-    def summed(self, axes: Sequence[int]) -> "Form":
+    def summed(self, axes: Sequence[int]) -> Form:
         kept = [1 if axis in axes else length for axis, length in enumerate(self.shape)]
         target = np.broadcast_to(np.arange(int(np.prod(kept))).reshape(kept), self.shape)
         shape = tuple(length for axis, length in enumerate(self.shape) if axis not in axes)

@@ -73,7 +73,7 @@ class Inspector:
         unknown = [[pt.lscalar() for _ in getattr(x.type, "shape", ())] for x in node.inputs]
         try:
             shapes = node.op.infer_shape(node, [tuple(shape) for shape in unknown])
-        except (AttributeError, NotImplementedError, ShapeError):
+        except AttributeError, NotImplementedError, ShapeError:
             return roots
         lengths = [pt.as_tensor(length) for shape in shapes for length in shape or ()]
         return frozenset().union(*map(self.roots, self.tidy(lengths, {})))

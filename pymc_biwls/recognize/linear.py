@@ -57,7 +57,9 @@ def _is_lower_factor(node: Apply) -> bool:
 def joined_positions(node: Apply, shapes: list[tuple[int, ...]]) -> np.ndarray:
     """For each element of a joining node's output, its position among all the inputs' elements."""
     sizes = [int(np.prod(shape)) for shape in shapes]
-    parts = list(map(np.reshape, np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1]), shapes))
+    parts = list(
+        map(np.reshape, np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1]), shapes, strict=True)
+    )
     return np.concatenate(parts, node.op.axis) if shapes[0] else np.array(parts)
 
 

@@ -31,7 +31,7 @@ class Pencil(NamedTuple):
     start: np.ndarray
     is_precision: bool
 
-    def as_sparse_precision(self) -> "Pencil | None":
+    def as_sparse_precision(self) -> Pencil | None:
         """A pedigree's covariance, for one, has a sparse inverse."""
         pencil = self
         if not self.is_precision:
@@ -95,7 +95,7 @@ def read_pencil(covariance: Variable, inspector: Inspector) -> Pencil | None:
         gram = np.array([[np.vdot(x, y) for x in [*matrices, term]] for y in [*matrices, term]])
         shares = np.linalg.solve(gram[:-1, :-1], gram[:-1, -1])
         if (
-            np.linalg.norm(term - sum(map(np.multiply, shares, matrices)))
+            np.linalg.norm(term - sum(map(np.multiply, shares, matrices, strict=True)))
             > ROUNDING * gram[-1, -1] ** 0.5
         ):
             scalars, matrices = [*scalars, scalar], [*matrices, term]
@@ -103,7 +103,9 @@ def read_pencil(covariance: Variable, inspector: Inspector) -> Pencil | None:
             scalars = [
                 x + y * scalar if abs(y) > 0 else x for x, y in zip(scalars, shares, strict=True)
             ]
-    start = sum(map(np.multiply, weights := evaluate(scalars, inspector.point), matrices))
+    start = sum(
+        map(np.multiply, weights := evaluate(scalars, inspector.point), matrices, strict=True)
+    )
     is_sound = all(np.allclose(x, x.T) for x in matrices) and (len(weights) > 1 or weights[0] > 0)
     if not is_sound or scipy.linalg.lapack.dpotrf(start)[1]:
         return None

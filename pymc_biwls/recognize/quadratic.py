@@ -151,7 +151,7 @@ def _products(
         return
     try:
         weights = pytensor.grad(term.sum(), [x.out for x in nodes], disconnected_inputs="ignore")
-    except (TypeError, NotImplementedError):  # an operation with no derivative
+    except TypeError, NotImplementedError:  # an operation with no derivative
         return
     for (node, (left, right)), weight in zip(
         nodes.items(), inspector.tidy(weights, {}), strict=True
