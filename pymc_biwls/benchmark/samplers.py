@@ -1,5 +1,6 @@
 """The samplers that are compared. Each runs a model once and reports its draws and its time."""
 
+import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,9 @@ from pymc_biwls.compat import run_convergence_checks
 
 TUNE = 1000
 """PyMC's default, which its own samplers and NumPyro get. The others have their own."""
+
+# PyMC's clock counts a fresh worker's imports and loading, which no other sampler's does.
+_START_METHOD = "fork" if sys.platform == "linux" else None
 
 
 class Settings(NamedTuple):
@@ -65,6 +69,7 @@ def _through_pm_sample(
             cores=settings.cores,
             random_seed=seed,
             nuts_sampler="pymc",
+            mp_ctx=_START_METHOD,
             callback=None if is_ours and step.posterior.options.proposal == "auto" else stop_at_cap,
             quiet=True,
             model=model,
