@@ -147,7 +147,7 @@ def check(
 
     Where PyMC's own arithmetic overflows there, the same is shown around one of `starts`.
     """
-    names = [part.name for part in density.layout.parts]
+    names = [part.name for part in density.layout.parts] or list(graph.observed or graph.terms)
     reference, rng, around = Reference(graph, names), np.random.default_rng(0), []
     for mode in modes:
         whitening = Whitening(mode.metric, density.leaves)

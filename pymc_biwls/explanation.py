@@ -98,7 +98,7 @@ def summary_line(recognition: Recognition) -> str:
         f"{name} ~ {family} ({link} link, {rows:,} rows)"
         for name, family, link, rows in _likelihoods(recognition.regression)
     )
-    parts = [found, f"takes {listed(recognition.coordinates.blocks)}"]
+    parts = [found or "no rows", f"takes {listed(recognition.coordinates.blocks)}"]
     parts += [f"leaves {name} to PyMC (it {why})" for name, why in recognition.left_out.items()]
     return "BIWLSMetropolis: " + "; ".join([*parts, *recognition.unread.values()])
 

@@ -41,6 +41,8 @@ def diagonal(entries: np.ndarray) -> Matrix:
 
 
 def block_diagonal(blocks: list[Matrix]) -> Matrix:
+    if all(isinstance(x, np.ndarray) for x in blocks) and is_small(*[sum(map(len, blocks))] * 2):
+        return scipy.linalg.block_diag(np.zeros((0, 0)), *blocks) if len(blocks) != 1 else blocks[0]
     return blocks[0] if len(blocks) == 1 else sp.block_diag(list(map(sp.coo_array, blocks)), "csr")
 
 

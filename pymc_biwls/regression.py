@@ -80,6 +80,8 @@ class Priors(NamedTuple):
     is_odd: np.ndarray
     """A prior that is not known to be log-concave in the coordinate."""
     is_periodic: np.ndarray
+    is_unread: np.ndarray
+    """In a likelihood among the other terms, whose curvature only the head's metric takes in."""
 
 
 class Effects(NamedTuple):
@@ -146,6 +148,8 @@ class Structure:
     """The coordinates that the metric treats densely: all but the effects."""
     drivers: np.ndarray
     """The head coordinates on which leaves and products depend."""
+    is_curved: np.ndarray
+    """A mask of the drivers that do more than scale effects."""
     is_linear: bool
     """Whether every family is built in, with predictors that are linear but for scales."""
     fields: Fields | None

@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from pymc_biwls.benchmark import report
+from pymc_biwls.benchmark.curves import CURVE_MODELS
 from pymc_biwls.benchmark.fields import FIELD_MODELS
 from pymc_biwls.benchmark.mixed import MIXED_MODELS
 from pymc_biwls.benchmark.regressions import LOGISTIC, REGRESSIONS
@@ -18,7 +19,7 @@ from pymc_biwls.benchmark.runner import DEFAULT_SAMPLERS, compare, require
 from pymc_biwls.benchmark.samplers import PACKAGES, SAMPLERS
 from pymc_biwls.benchmark.tall import TALL_MODELS
 
-CASES = REGRESSIONS | MIXED_MODELS | FIELD_MODELS | TALL_MODELS
+CASES = REGRESSIONS | MIXED_MODELS | FIELD_MODELS | TALL_MODELS | CURVE_MODELS
 
 
 def _parser() -> argparse.ArgumentParser:

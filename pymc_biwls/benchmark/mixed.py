@@ -13,7 +13,7 @@ from pymc_biwls.benchmark.data import design_matrix, load, simulated_design
 from pymc_biwls.benchmark.regressions import LARGE, MIXED, Case
 
 
-def _effects(name: str, size: int, centred: bool) -> pt.TensorVariable:
+def effects(name: str, size: int, centred: bool) -> pt.TensorVariable:
     scale = pm.HalfNormal(f"{name}_sigma", 2)
     if centred:
         return pm.Normal(name, 0, scale, shape=size)
@@ -26,7 +26,7 @@ def _predictor(
     eta = X @ pm.Normal("beta", 0, 5, shape=X.shape[1])
     for name, labels in factors.items():
         index, levels = pd.factorize(labels)
-        eta += _effects(name, len(levels), centred)[index]
+        eta += effects(name, len(levels), centred)[index]
     return eta
 
 
@@ -88,7 +88,7 @@ def _smooth(centred: bool = False) -> pm.Model:
     table = load("MASS", "mcycle")
     basis = BSpline.design_matrix(table["times"], np.linspace(-9, 69, 27), 3).toarray()
     with pm.Model() as model:
-        steps = _effects("steps", basis.shape[1] - 1, centred)
+        steps = effects("steps", basis.shape[1] - 1, centred)
         walk = pt.concatenate([pm.Normal("first", 0, 5, shape=1), steps]).cumsum()
         pm.Normal("y", basis @ walk, pm.HalfNormal("sigma", 2), observed=table["accel"] / 50)
     return model

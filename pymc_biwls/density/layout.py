@@ -109,7 +109,8 @@ class Layout(NamedTuple):
 
 def lay_out(regression: Regression, with_effects: bool = True) -> Layout:
     structure, likelihoods, mixing = regression
-    parts, dense, order, multipliers = [], [], [], []
+    parts, multipliers = [], []
+    dense, order = [np.arange(0)], [np.arange(0)]
     for likelihood in likelihoods:
         predictors, outcomes = [], likelihood.outcomes
         for predictor in likelihood.predictors:
@@ -137,7 +138,7 @@ def lay_out(regression: Regression, with_effects: bool = True) -> Layout:
         gram = abs(block_diagonal([part.design.plain_gram(crossed=True) for part in parts]))
         structure, fields = lay_out_fields(structure, uses, abs(mixing.T) @ gram @ abs(mixing))
     if len(structure.head) > MAX_DENSE_COEFFICIENTS:
-        raise too_wide(parts[0].name, len(structure.head), MAX_DENSE_COEFFICIENTS)
+        raise too_wide(structure.label(structure.head[len(structure.head) // 2]).split("[")[0] if not parts else parts[0].name, len(structure.head), MAX_DENSE_COEFFICIENTS)
     leaves, terms = [leaf for leaf, _ in structure.leaves], structure.priors.other_terms
     code = ([UserCode(*piece) for piece in pieces] for pieces in (leaves, terms))
     there, back, prior = map(for_routines, (mixing, mixing.T.tocsr(), structure.priors.precision))
@@ -157,6 +158,7 @@ def _is_tall(design: Design, family: Family) -> bool:
 def _with_sparse_effects(structure: Structure, in_dense_columns: np.ndarray) -> Structure:
     """A large variable whose columns are all sparse becomes effects, with a scale of 1."""
     sizes = variable_sizes(structure.blocks)
-    stays = np.concatenate([in_dense_columns, structure.drivers, structure.products.ravel()])
+    unread = np.flatnonzero(structure.priors.is_unread)
+    stays = np.concatenate([in_dense_columns, structure.drivers, structure.products.ravel(), unread])
     new = np.setdiff1d(structure.head, stays)
     return structure.with_effects(new[[not is_small(size, size) for size in sizes[new].tolist()]])

@@ -2,14 +2,18 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import combinations
 
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import clone_replace
+from pytensor.graph.traversal import ancestors
 
 from pymc_biwls.evaluation import copied, flattened, stabilised
 from pymc_biwls.families.base import Family, Row
 from pymc_biwls.families.derivatives import derivative
+from pymc_biwls.families.expansion import weight_pairs
+from pymc_biwls.families.funnels import funnels
 from pymc_biwls.native.user_code import graph_key
 
 _RELATIVE_STEP = 1e-5  # for a weight
@@ -34,31 +38,56 @@ def _stabilised(outputs: list[Variable], *stages: str) -> list[Variable]:
 
 
 def _row(template: Variable, inputs: list[Variable], count: int, *arguments: Variable) -> Row:
+    """By the chain rule through the row's funnels, which makes the weights Gauss-Newton's."""
     predictors = arguments[:count]
-    (log_density,) = _stabilised(
-        [clone_replace(template, dict(zip(inputs, arguments, strict=True)))]
+    (whole,) = _stabilised([clone_replace(template, dict(zip(inputs, arguments, strict=True)))])
+    merged = funnels(whole, predictors)
+    stand_ins = {result: pt.dscalar() for result in merged}
+    outer = _outer_row(clone_replace(whole, stand_ins), list(stand_ins.values()))
+    graphs = [outer.log_density, *outer.scores, *outer.weights.values()]
+    log_density, *graphs = clone_replace(graphs, {x: y for y, x in stand_ins.items()})
+    scores, weights = graphs[: len(merged)], graphs[len(merged) :]
+
+    place, slope = {}, {}
+    for number, (result, members) in enumerate(merged.items()):
+        for k in members:
+            found = derivative(result, predictors[k])
+            place[k], slope[k] = number, pt.constant(0.0) if found is None else _defined(found)
+    by_place = dict(zip(outer.weights, weights, strict=True))
+    pairs = {x: tuple(sorted(map(place.__getitem__, x))) for x in weight_pairs(count)}
+    return Row(
+        log_density,
+        [scores[place[k]] * slope[k] for k in range(count)],
+        {(k, m): by_place[x] * slope[k] * slope[m] for (k, m), x in pairs.items() if x in by_place},
     )
+
+
+def _defined(slope: Variable) -> Variable:
+    """A slope that is NaN where the density is fine would wall off that part of the posterior."""
+    return pt.switch(pt.isnan(slope), 0.0, slope)
+
+
+def _outer_row(log_density: Variable, predictors: list[Variable]) -> Row:
     found = {k: derivative(log_density, predictor) for k, predictor in enumerate(predictors)}
     active = {k: slope for k, slope in found.items() if slope is not None}
     log_density, *slopes = _stabilised([log_density, *active.values()], "specialize")
-    # A score that is NaN where the density is fine would wall off that part of the posterior.
-    scores = {k: pt.switch(pt.isnan(x), 0.0, x) for k, x in zip(active, slopes, strict=True)}
+    scores = dict(zip(active, map(_defined, slopes), strict=True))
+    bending = {k: x for k, x in scores.items() if not set(predictors).isdisjoint(ancestors([x]))}
 
     # Differences of the score, unlike second derivatives, exist at kinks and in the far tails.
     def curvatures(k: int) -> dict[int, Variable]:
         step = _RELATIVE_STEP * (1e-3 + abs(predictors[k]))
-        moved = clone_replace(list(scores.values()), {predictors[k]: predictors[k] + step})
-        return {m: (scores[m] - ahead) / step for m, ahead in zip(scores, moved, strict=True)}
+        moved = clone_replace(list(bending.values()), {predictors[k]: predictors[k] + step})
+        return {m: (scores[m] - ahead) / step for m, ahead in zip(bending, moved, strict=True)}
 
-    hessian = {k: curvatures(k) for k in scores}
+    hessian = {k: curvatures(k) for k in bending}
     weights = {}
-    for k, score in scores.items():
+    for k, score in bending.items():
         curvature = abs(hessian[k][k])
         usable = (curvature > 1e-6 * score**2) & (curvature < float("inf"))
         weights[k, k] = pt.switch(usable, curvature, score**2)
-    for k in scores:
-        for m in (m for m in scores if m > k):
-            limit = pt.sqrt(weights[k, k] * weights[m, m]) / (len(scores) - 1)
-            bounded = pt.maximum(pt.minimum(hessian[k][m], limit), -limit)
-            weights[k, m] = pt.switch(pt.isnan(bounded), 0.0, 0.95 * bounded)
-    return Row(log_density, [scores.get(k, pt.constant(0.0)) for k in range(count)], weights)
+    for k, m in combinations(bending, 2):
+        limit = pt.sqrt(weights[k, k] * weights[m, m]) / (len(bending) - 1)
+        weights[k, m] = 0.95 * _defined(pt.maximum(pt.minimum(hessian[k][m], limit), -limit))
+    all_scores = [scores.get(k, pt.constant(0.0)) for k in range(len(predictors))]
+    return Row(log_density, all_scores, weights)

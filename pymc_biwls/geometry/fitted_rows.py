@@ -39,6 +39,8 @@ class Guide(NamedTuple):
 def fit_guide(density: Density, metric: Metric, draws: np.ndarray, fineness: float) -> Guide | None:
     """By splitting the costliest part, if that saves enough work."""
     parts, spans = list(density.layout.parts), density.layout.spans
+    if not parts:
+        return None
     number = max(range(len(parts)), key=lambda k: parts[k].work)
     part, whole = parts[number], parts[number].design
     least = density.work - whole.work + whole.columns**2 + _OVERHEAD  # in a sub-step

@@ -33,7 +33,7 @@ def dispersions(curvature: Curvature, mode: Mode) -> np.ndarray:
         is_shared += [
             np.repeat(flags, np.diff(x)) for x in (design.dense_start, design.sparse_start)
         ]
-    columns = np.concatenate(is_shared)
+    columns = np.concatenate([np.zeros(0, dtype=bool), *is_shared])
     if not columns.any():
         return structure.head[:0]
     mixing = abs(curvature.head_mixing(curvature.value_jacobian(mode.coordinates)))

@@ -1,6 +1,6 @@
 """Put the likelihoods as read, and the priors, together as a `Regression`."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import partial
 
 import numpy as np
@@ -38,6 +38,7 @@ def assemble(
     coordinates: Coordinates,
     quantities: Quantities,
     readings: dict[str, list[Reading]],
+    unread: Collection[str],
     ties: Ties,
     with_effects: bool,
 ) -> Regression:
@@ -47,15 +48,17 @@ def assemble(
         for name, cases in readings.items()
         for family, forms, outcomes in cases
     ]
-    mixing = merged([Term(sp.eye_array(len(atoms), format="csr"), np.array(atoms))], len(atoms))
+    mixing = merged([Term(sp.eye_array(len(atoms), format="csr"), np.array(atoms, int))], len(atoms))
     blocks, leaves = coordinates.blocks, {x: coordinates.piece(x) for x in quantities.leaves}
     in_fields = _mask(coordinates, [name in ties.fields for name in blocks])
+    other_names = graph.terms.keys() - readings.keys() - blocks.keys()
+    priors = _priors(graph, coordinates, ties, other_names, unread)
     finder = EffectFinder(
         quantities,
         merged([quantities.expanded(mixing)], len(atoms)),
         {leaf: regression.coordinates_in(blocks, [piece]) for leaf, piece in leaves.items()},
         regression.variable_sizes(blocks),
-        with_effects,
+        with_effects & ~priors.is_unread,
         (ties.precision, ties.sums),
         in_fields | _mask(coordinates, [name not in coordinates.terms for name in blocks]),
         in_fields,
@@ -83,15 +86,14 @@ def assemble(
         fields = Fields(hyperparameters, values.precision, values.sums, is_dense)
     structure = Structure(
         blocks=blocks,
-        priors=_priors(
-            graph, coordinates, ties, graph.terms.keys() - readings.keys() - blocks.keys()
-        ),
+        priors=priors,
         leaves=[(leaves[leaf], span) for leaf, span in values.leaves.items()],
         products=values.products,
         effects=values.effects,
         head=head,
         drivers=values.drivers,
-        is_linear=values.is_linear and not any(x.family.is_generic for x in likelihoods),
+        is_curved=values.is_curved,
+        is_linear=not (values.is_curved.any() or any(x.family.is_generic for x in likelihoods)),
         fields=fields,
     )
     return Regression(structure, likelihoods, values.mixing)
@@ -126,7 +128,7 @@ def _mask(coordinates: Coordinates, flags: Iterable[bool]) -> np.ndarray:
 
 
 def _priors(
-    graph: ModelGraph, coordinates: Coordinates, ties: Ties, other_names: set[str]
+    graph: ModelGraph, coordinates: Coordinates, ties: Ties, other_names: set[str], unread: Collection[str]
 ) -> Priors:
     others = {
         x: coordinates.rewrite([term])[0] for x, term in graph.terms.items() if x in other_names
@@ -142,6 +144,7 @@ def _priors(
     has_other_sources = any(
         coordinates.piece(others[x]).sampled for x in others.keys() - ties.terms
     )
+    in_unread = {name for x in unread for name in coordinates.piece(others[x]).sampled}
     mask = partial(_mask, coordinates)
     return Priors(
         mean=coordinates.prior_mean,
@@ -152,4 +155,5 @@ def _priors(
         is_flat=mask(kind == "flat" for kind in kinds),
         is_odd=mask(kind not in LOG_CONCAVE for kind in kinds),
         is_periodic=mask(graph.transform(name) == "circular" for name in coordinates.blocks),
+        is_unread=mask(name in in_unread for name in coordinates.blocks),
     )

@@ -15,6 +15,7 @@ from pytensor.graph.traversal import ancestors
 
 from pymc_biwls.compat import LOCATION_SCALE, ops
 from pymc_biwls.evaluation import BatchEvaluator, Evaluator, constant, evaluate, operation
+from pymc_biwls.recognize.crossings import Crossed
 from pymc_biwls.recognize.inspection import is_positive
 from pymc_biwls.recognize.limits import MOST_SAMPLED_ORDER, check_order
 from pymc_biwls.recognize.model_graph import ModelGraph
@@ -137,6 +138,7 @@ class Coordinates:
         self._inversions: list[dict[Variable, Variable]] = []
         self._replaced: dict[Variable, Variable] = {}
         self.tied: set[str] = set()
+        self.crossed = Crossed()
         self.rotated: dict[str, Variable] = {}
         self._from_values: dict[str, Variable] = {}
         self.blocks: dict[str, Block] = {}

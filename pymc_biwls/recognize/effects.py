@@ -18,7 +18,7 @@ class Values(NamedTuple):
     products: np.ndarray
     effects: Effects
     drivers: np.ndarray
-    is_linear: bool
+    is_curved: np.ndarray
     precision: Entries
     sums: Entries
 
@@ -27,7 +27,7 @@ class EffectFinder:
     """Sorts the atoms in `mixing` into effects, links between effects, and plain products.
 
     `mixing` goes from atoms without bundles to the multipliers. `leaf_inputs` holds the coordinates
-    on which each leaf depends. Without `with_effects`, every scaled coefficient is a product.
+    on which each leaf depends. Outside the mask `with_effects`, a scaled coefficient is a product.
     The coordinates in `ties` become effects where they can, if they are `may_join`, and the rest
     become hyperparameters.
     """
@@ -38,7 +38,7 @@ class EffectFinder:
         mixing: Term,
         leaf_inputs: dict[Variable, np.ndarray],
         block_size: np.ndarray,
-        with_effects: bool,
+        with_effects: np.ndarray,
         ties: tuple[Entries, Entries],
         may_join: np.ndarray,
         in_fields: np.ndarray,
@@ -159,7 +159,7 @@ class EffectFinder:
             position[np.array(products, dtype=int).reshape(-1, 3)],
             self._effects(position),
             np.flatnonzero(drivers),
-            not self._reached(curved)[1].any(),
+            self._reached(curved)[1],
             precision.renumbered(position.take),
             Entries(sums.row, position[sums.column], position[sums.factor], sums.weight),
         )

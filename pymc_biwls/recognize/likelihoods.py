@@ -1,8 +1,10 @@
 """Read an observed variable or a Potential as a family, its predictors and its outcomes."""
 
-from collections.abc import Callable
+from functools import partial
 
 import numpy as np
+import pytensor
+from pytensor.gradient import NullTypeGradError
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
@@ -13,32 +15,35 @@ from pymc_biwls.recognize.classes import read_classes
 from pymc_biwls.recognize.coordinates import Coordinates
 from pymc_biwls.recognize.forms import Reading
 from pymc_biwls.recognize.inspection import first_operation
-from pymc_biwls.recognize.linear import LinearReader, NotLinear, ProductOfCoefficients
+from pymc_biwls.recognize.linear import LinearReader, NotLinear
 from pymc_biwls.recognize.links import affine_form
 from pymc_biwls.recognize.model_graph import ModelGraph
 from pymc_biwls.recognize.own_density import read_own_density
 from pymc_biwls.recognize.quantities import Quantities
 
+_JUMPING = "the likelihood jumps"
+_PEAKED = "the posterior may have more peaks than any search finds"
 
-class ShapeVaries(NotLinear):
-    """The shape of an array depends on a variable's value. The message names the variable."""
+
+class Unsuitable(Exception):
+    """No gradient sampler can be trusted on the term. The message says why."""
 
 
 def read_likelihood(
     name: str, graph: ModelGraph, coordinates: Coordinates, quantities: Quantities
 ) -> list[Reading]:
-    """Raises `NotLinear`, naming the operation, if the term is not a regression."""
+    """Raises `NotLinear`, naming the operation, if the term is not computed row by row."""
     (term,) = coordinates.rewrite([graph.terms[name]])
     if name not in graph.observed:
         term = summands(term, graph)
     shape = graph.inspector.shape(term)
     reader = LinearReader(graph.inspector, coordinates, quantities, max(shape, default=1))
-    _refuse_varying_shapes(reader, term)
-    if jump := first_operation([term], ops.JUMPS, reader.is_sampled):
-        raise NotLinear(jump)
     kind, parameters = graph.distributions.get(name, ("Potential", []))
+    _refuse_varying_shapes(name, reader, term)
+    if jump := first_operation([term], ops.JUMPS, reader.is_sampled):
+        raise _passing_through(name, jump, _JUMPING)
     if kind == "Mixture":
-        raise NotLinear("Mixture")
+        raise Unsuitable(f"'{name}' is a Mixture, whose components can swap: {_PEAKED}.")
     parameters = coordinates.rewrite(parameters)
     is_data = parameters and not graph.inspector.roots(outcome := graph.observed[name])
     if is_data and kind.startswith("hurdle_"):
@@ -47,41 +52,75 @@ def read_likelihood(
     elif is_data and (found := _read_built_in(reader, kind, parameters, constant(outcome), shape)):
         return [found]
 
-    def varies_by_row(variable: Variable) -> bool:
-        return reader.is_sampled(variable) and graph.inspector.size(variable) > 1
-
-    if step := _step_or_wave(parameters, varies_by_row):
-        raise NotLinear(step)
+    _refuse_steps_and_waves(name, reader, parameters)
     title = kind.title().replace("_", "") if kind.islower() else kind
-    readings = read_own_density(title, reader, term)
+    try:
+        readings = read_own_density(title, reader, term)
+    except NotLinear:
+        _refuse_without_gradient(name, reader, term)
+        raise
     if any(reading.family.has_valleys for reading in readings):
-        fold = first_operation(parameters, ops.FOLDS, varies_by_row)
-        if fold := fold or first_operation([term], ops.WAVES, reader.is_sampled):
-            raise NotLinear(fold)
+        if wave := first_operation([term] * (not parameters), ops.WAVES, reader.is_sampled):
+            raise _passing_through(name, wave, _PEAKED)
+        if fold := first_operation(parameters, ops.FOLDS, partial(_is_mirrored, reader)):
+            raise _passing_through(name, fold, "each sign of them fits equally well")
     return readings
 
 
-def _refuse_varying_shapes(reader: LinearReader, term: Variable) -> None:
+def _passing_through(name: str, kind: type, effect: str) -> Unsuitable:
+    return Unsuitable(f"The coefficients of '{name}' pass through {kind.__name__}, so {effect}.")
+
+
+def _refuse_varying_shapes(name: str, reader: LinearReader, term: Variable) -> None:
     for variable in ancestors([term]):
         if variable.owner and reader.is_sampled(variable):
             for array in (variable, *variable.owner.inputs):
                 if setters := reader.inspector.shape_setters(array):
-                    raise ShapeVaries(min(setter.name for setter in setters))
+                    raise Unsuitable(
+                        f"The shape of an array in '{name}' depends on the value of "
+                        f"'{min(setter.name for setter in setters)}'. Keep every row and choose "
+                        "with a switch, as in pm.math.switch(np.arange(n) < k, left, right)."
+                    )
 
 
-def _step_or_wave(parameters: list[Variable], among: Callable[[Variable], bool]) -> type | None:
-    """A parameter that jumps or oscillates from row to row belongs to no regression.
+def _refuse_without_gradient(name: str, reader: LinearReader, term: Variable) -> None:
+    try:
+        pytensor.grad(term.sum(), list(reader.sampled), disconnected_inputs="ignore")
+    except (NotImplementedError, NullTypeGradError):
+        raise Unsuitable(f"PyTensor has no gradient for the log density of '{name}'.") from None
 
-    A switch between formulas in the quantity that it tests, as in a floor or a hinge, is let be.
-    """
+
+def _refuse_steps_and_waves(name: str, reader: LinearReader, parameters: list[Variable]) -> None:
+    """A switch between formulas in the quantity that it tests, as in a hinge, is let be."""
+
+    def varies_by_row(variable: Variable) -> bool:
+        return reader.is_sampled(variable) and reader.inspector.size(variable) > 1
+
     for variable in ancestors(parameters):
+        if operation(variable) in ops.WAVES and varies_by_row(variable):
+            if not _is_phase(reader, variable.owner.inputs[0]):
+                raise _passing_through(name, operation(variable), _PEAKED)
         for position, operand in enumerate(variable.owner.inputs if variable.owner else ()):
-            if operation(operand) in ops.COMPARISONS and among(operand):
+            if operation(operand) in ops.COMPARISONS and varies_by_row(operand):
                 is_choice = operation(variable) is ops.Switch and position == 0
-                compared = {x for x in operand.owner.inputs if among(x)}
+                compared = set(filter(varies_by_row, operand.owner.inputs))
                 if not (is_choice and compared & set(ancestors(variable.owner.inputs[1:]))):
-                    return operation(operand)
-    return first_operation(parameters, ops.WAVES, among)
+                    raise _passing_through(name, operation(operand), _JUMPING)
+
+
+def _is_phase(reader: LinearReader, angle: Variable) -> bool:
+    """Whether the coefficients only shift a wave. Each alias of a frequency would be a mode."""
+    if not reader.has_form(angle):
+        return False
+    columns = abs(reader.form(angle).as_term().matrix).tocsc()
+    return bool(np.all(columns.data == columns.data[columns.indptr[:-1]].repeat(np.diff(columns.indptr))))
+
+
+def _is_mirrored(reader: LinearReader, fold: Variable) -> bool:
+    base, *power = fold.owner.inputs
+    if power and (reader.inspector.roots(power[0]) or np.any(constant(power[0]) % 2)):
+        return False
+    return reader.has_coefficients(base) and not reader.form(base).offset.any()
 
 
 def summands(potential: Variable, graph: ModelGraph) -> Variable:
@@ -129,8 +168,6 @@ def _read_built_in(
     if kind in ("categorical", "multinomial"):
         try:
             return read_classes(reader, parameters[-1], observed, kind == "multinomial")
-        except ProductOfCoefficients:
-            raise
         except NotLinear:
             return None
     # Leaves can stand for any link of a small parameter, so every link is first tried without.
@@ -142,8 +179,6 @@ def _read_built_in(
             try:
                 graphs = predictors(*(x.astype("float64") for x in rest))
                 forms = [affine_form(reader, x, allow_leaves).broadcast(shape) for x in graphs]
-            except ProductOfCoefficients:
-                raise
             except NotLinear:
                 continue
             outcomes = [np.broadcast_to(x, shape).ravel() for x in (observed, *map(constant, data))]

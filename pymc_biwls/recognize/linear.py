@@ -14,7 +14,6 @@ from pytensor.graph.basic import Apply, Variable
 from pytensor.tensor.elemwise import Elemwise
 
 from pymc_biwls.compat import ops, unflatten_index_variables
-from pymc_biwls.errors import quoted
 from pymc_biwls.evaluation import constant, operation, pending_nodes, perform
 from pymc_biwls.recognize.coordinates import Coordinates
 from pymc_biwls.recognize.forms import ONE, Form, Term, atoms_of, concatenated, split, total
@@ -30,8 +29,8 @@ class NotLinear(Exception):
         super().__init__(cause if isinstance(cause, str) else cause.__name__)
 
 
-class ProductOfCoefficients(NotLinear):
-    """Two signed coefficients are multiplied, which makes the posterior multimodal."""
+class _Bilinear(Exception):
+    """Two signed coefficients are multiplied, in a part that is small enough for a leaf."""
 
 
 def is_gather(node: Apply, inspector: Inspector) -> bool:
@@ -48,6 +47,12 @@ def rearranged(node: Apply, array: np.ndarray) -> np.ndarray:
     if operation(node.outputs[0]) is ops.Alloc:
         return np.broadcast_to(array, tuple(map(int, arguments[1:])))
     return np.asarray(perform(node, arguments)).astype(array.dtype, copy=False)
+
+
+def updated_positions(node: Apply, positions: np.ndarray) -> np.ndarray:
+    """Those of its first input's `positions` that a node sets or adds to."""
+    indices = unflatten_index_variables(list(map(constant, node.inputs[2:])), node.op.idx_list)
+    return np.asarray(positions[tuple(indices)])
 
 
 def _is_lower_factor(node: Apply) -> bool:
@@ -77,7 +82,7 @@ class LinearReader:
         rows: int,
         subjects: frozenset = frozenset(),
     ) -> None:
-        self.subjects = subjects
+        self.subjects, self._crossed = subjects, coordinates.crossed
         self._fields = {coordinates.variables[x] for x in {*coordinates.tied, *coordinates.rotated}}
         self._spectra = coordinates.rewrite(list(coordinates.rotated.values()))
         self.inspector, self._quantities, self._rows = inspector, quantities, rows
@@ -118,8 +123,6 @@ class LinearReader:
     def has_form(self, variable: Variable) -> bool:
         try:
             self.form(variable)
-        except ProductOfCoefficients:
-            raise
         except NotLinear:
             return False
         return True
@@ -154,6 +157,9 @@ class LinearReader:
                 return rule(node)
         except NotLinear as failure:
             return failure
+        except _Bilinear:
+            del self._signed[variable]
+            return None
 
     def _rule(self, node: Apply, kind: type) -> Callable[[Apply], Form] | None:
         varies = [bool(self.inspector.roots(x)) for x in node.inputs]
@@ -187,19 +193,21 @@ class LinearReader:
         }
         return rules.get(kind)
 
+    def _is_long(self, shape: tuple[int, ...]) -> bool:
+        return 1 < self._rows <= max(shape, default=0)
+
+    def _is_crossed(self, variable: Variable) -> bool:
+        return not self._crossed.variables.isdisjoint(self.inspector.roots(variable))
+
     def _leaf(self, variable: Variable) -> Form:
         node, shape = variable.owner, self.inspector.shape(variable)
-        if not self.subjects.isdisjoint(self.inspector.roots(variable)):
+        if self._is_crossed(variable) or self.subjects & self.inspector.roots(variable):
             raise NotLinear(operation(variable))
-        if (
-            self._rows > 1
-            and variable not in self._spectra
-            and any(length >= self._rows for length in shape)
-        ):
+        if self._is_long(shape) and variable not in self._spectra:
             if isinstance(node.op, Elemwise) and (moved := self._before_index(node)) is not None:
                 return self.form(moved)
             sizes = (np.shape(constant(data)) for data in data_in([variable]))
-            if any(length >= self._rows for size in sizes for length in size):
+            if any(map(self._is_long, sizes)):
                 raise NotLinear(operation(variable))
         return self._quantities.leaf(variable, shape)
 
@@ -242,8 +250,7 @@ class LinearReader:
 
     def _update(self, node: Apply) -> Form:
         old, new = self.form(node.inputs[0]), self.form(node.inputs[1])
-        indices = unflatten_index_variables(list(map(constant, node.inputs[2:])), node.op.idx_list)
-        target = np.asarray(old.positions()[tuple(indices)])
+        target = updated_positions(node, old.positions())
         new = new.broadcast(target.shape)
         if node.op.set_instead_of_inc:
             source = np.arange(old.size)
@@ -293,14 +300,11 @@ class LinearReader:
         if len(operands) == 1:
             return forms[0]
         self._curved.add(result)
-        signed = [self._signed[x] for x in operands if self._signed.get(x)]
-        if len(signed) > 1:
-            # One number times a residual, as a skewness is, has no mirror image.
-            is_shape = len(operands) == 2 and any(form.size == 1 for form in forms)
-            if len(set(signed)) == 1 or (is_shape and any(form.offset.ndim for form in forms)):
-                raise NotLinear(operation(result))
-            names = quoted(sorted(x.name for variables in signed for x in variables))
-            raise ProductOfCoefficients(f"{operation(result).__name__} ({names})")
+        is_long = self._is_long(self.inspector.shape(result))
+        if is_long and self._is_crossed(result) and result not in self._crossed.own_scalings:
+            raise NotLinear(operation(result))
+        if sum(bool(self._signed.get(x)) for x in operands) > 1:
+            raise NotLinear(operation(result)) if is_long else _Bilinear
 
         def rank(position: int) -> tuple[bool, int]:
             roots = self.inspector.roots(variable := operands[position]) & self.sampled

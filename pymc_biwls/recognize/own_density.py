@@ -42,8 +42,6 @@ def _is_predictor(reader: LinearReader, variable: Variable) -> bool:
     if is_gather(variable.owner, reader.inspector):
         is_array = variable.dtype.startswith("float") and reader.inspector.size(variable) > 1
         return is_array and (reader.is_linear(variable) or reader.has_coefficients(variable))
-    if kind is ops.Mul:
-        reader.has_form(variable)  # raises for a product of coefficients
     if kind not in (ops.Add, ops.Sub, ops.Mul) or not reader.has_coefficients(variable):
         return False
     varying = [x for x in variable.owner.inputs if reader.inspector.roots(x)]

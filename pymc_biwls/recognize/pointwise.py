@@ -1,10 +1,13 @@
 """Some elements of a graph, as one scalar graph over forms and columns of data."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import reduce
+from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
+import scipy.sparse as sp
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import ancestors
@@ -21,6 +24,7 @@ from pymc_biwls.recognize.linear import (
     is_gather,
     joined_positions,
     rearranged,
+    updated_positions,
 )
 
 _LONGEST_UNROLLED = 24  # classes or components: a longer sum is over rows, or compiles for minutes
@@ -83,6 +87,12 @@ class Pointwise:
             return self.scalar(self._inspector.written_out(variable), index)
         if isinstance(node.op, CAReduce):
             return self._reduced(node, index)
+        if kind in ops.DOTS and all(x.ndim == 2 for x in node.inputs):
+            return self._dot(node, index)
+        if kind in ops.UPDATES and not any(map(self._inspector.roots, node.inputs[2:])):
+            return self._updated(node, index)
+        if kind is ops.CumOp:
+            return self._accumulated(node, index)
         return self._input(variable, index)
 
     def _positions(self, variable: Variable) -> np.ndarray:
@@ -138,6 +148,62 @@ class Pointwise:
         if node.out.dtype != "bool":  # a sum counts truths, where `+` would join them by "or"
             parts = [part.astype("float64") for part in parts]
         return reduce(Elemwise(node.op.scalar_op), parts)
+
+    def _dot(self, node: Apply, index: np.ndarray) -> Variable:
+        left, right = node.inputs
+        row, column = np.divmod(index, self._inspector.shape(right)[1])
+        if not self._inspector.roots(left):
+            entries = sp.csr_array(constant(left))[row]
+            return self._summed(node, right, entries, column, self._inspector.shape(right)[1])
+        if not self._inspector.roots(right):
+            entries = sp.csr_array(constant(right).T)[column]
+            return self._summed(node, left, entries, row * entries.shape[1])
+        pairs = zip(self._positions(left).T, self._positions(right), strict=True)
+        if self._inspector.shape(right)[0] > _LONGEST_UNROLLED:
+            raise NotLinear(operation(node.out))
+        return pt.add(*(self.scalar(left, x[row]) * self.scalar(right, y[column]) for x, y in pairs))
+
+    def _summed(
+        self, node: Apply, operand: Variable, entries: sp.csr_array, first: Any = 0, stride: int = 1
+    ) -> Variable:
+        """For each row of `entries`, the operand's elements that it weights, as in a stratum.
+
+        A short row is padded with its last element, under a weight of zero.
+        """
+        lengths, total = np.diff(entries.indptr), pt.constant(0.0, dtype="float64")
+        if lengths.max() > _LONGEST_UNROLLED:
+            raise NotLinear(operation(node.out))
+        for k in range(lengths.max()):
+            place = np.maximum(entries.indptr[:-1] + np.minimum(k, lengths - 1), 0)
+            weight = self._datum(entries.data[place] * (k < lengths), np.arange(len(lengths)))
+            element = self.scalar(operand, first + stride * entries.indices[place].astype(int))
+            total += weight * element
+        return total
+
+    def _updated(self, node: Apply, index: np.ndarray) -> Variable:
+        old, new = node.inputs[:2]
+        target = updated_positions(node, self._positions(old))
+        source = np.broadcast_to(self._positions(new), target.shape).ravel()
+        if node.op.set_instead_of_inc:
+            latest = np.full(self._inspector.size(old), -1)
+            latest[target.ravel()] = source
+            if (is_new := latest[index] >= 0).any() and not is_new.all():
+                raise RowsDiffer(operation(node.out), is_new)
+            return self.scalar(new, latest[index]) if is_new[0] else self.scalar(old, index)
+        shape = self._inspector.size(old), self._inspector.size(new)
+        entries = sp.csr_array((np.ones(len(source)), (target.ravel(), source)), shape=shape)
+        return self.scalar(old, index) + self._summed(node, new, entries[index])
+
+    def _accumulated(self, node: Apply, index: np.ndarray) -> Variable:
+        (operand,) = node.inputs
+        shape, axis = self._inspector.shape(operand), node.op.axis
+        if shape[axis] > _LONGEST_UNROLLED:
+            raise NotLinear(operation(node.out))
+        stride, last = math.prod(shape[axis:][1:]), np.unravel_index(index, shape)[axis]
+        if last.min() < last.max():
+            raise RowsDiffer(operation(node.out), last)
+        parts = (self.scalar(operand, index - k * stride) for k in range(last[0] + 1))
+        return reduce(pt.add if node.op.mode == "add" else pt.mul, parts)
 
     def _conditions(
         self, checks: list[Variable], value: Variable, index: np.ndarray

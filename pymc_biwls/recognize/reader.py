@@ -11,16 +11,17 @@ from pymc_biwls.errors import USE_NUTS, UnsupportedModelError, quoted, refusing
 from pymc_biwls.evaluation import constant
 from pymc_biwls.recognize.assembly import assemble
 from pymc_biwls.recognize.coordinates import Coordinates
+from pymc_biwls.recognize.crossings import crossed_names, with_own_scalings
 from pymc_biwls.recognize.data_checks import check_data
 from pymc_biwls.recognize.forms import Reading
 from pymc_biwls.recognize.inspection import data_in
-from pymc_biwls.recognize.likelihoods import ShapeVaries, read_likelihood, summands
+from pymc_biwls.recognize.likelihoods import Unsuitable, read_likelihood, summands
 from pymc_biwls.recognize.limits import check_size
-from pymc_biwls.recognize.linear import NotLinear, ProductOfCoefficients
+from pymc_biwls.recognize.linear import NotLinear
 from pymc_biwls.recognize.model_graph import ModelGraph
 from pymc_biwls.recognize.quadratic import NotFields, read_ties
 from pymc_biwls.recognize.quantities import Quantities
-from pymc_biwls.recognize.ties import check_crossed_products, check_ties
+from pymc_biwls.recognize.ties import check_ties
 from pymc_biwls.regression import Regression
 
 
@@ -51,13 +52,15 @@ def _recognize(graph: ModelGraph, names: Collection[str] | None, with_effects: b
     check_size(graph, [name for name in graph.values if name not in left_out])
     check_data(graph)
     candidates = _likelihood_candidates(graph)
-    unread: dict[str, str] = {}
+    refused: dict[str, str] = {}
     generic: set[str] = set()
     untied = set() if with_effects else set(graph.values)
+    crossed: set[str] = set()
+    found = None
     while True:
-        sampled = _connected(graph, candidates, unread, left_out)
+        sampled = _connected(graph, candidates, refused, left_out)
         if not sampled:
-            reasons = [*unread.values(), *(f"'{x}' {why}." for x, why in left_out.items())]
+            reasons = [*refused.values(), *(f"'{x}' {why}." for x, why in left_out.items())]
             free = quoted(graph.values) or "a free variable"
             reason = " ".join(reasons) or f"No observed variable or Potential depends on {free}."
             raise UnsupportedModelError(f"{reason} {USE_NUTS}")
@@ -65,33 +68,47 @@ def _recognize(graph: ModelGraph, names: Collection[str] | None, with_effects: b
         quantities = Quantities(len(coordinates.prior_mean))
         try:
             ties = read_ties(graph, coordinates, quantities)
-            if (
-                not (likelihoods := [name for name in candidates if name not in ties.terms])
-                and ties.fields
-            ):
+            likelihoods = [name for name in candidates if name not in ties.terms]
+            if ties.fields and not likelihoods:
                 raise NotFields(*ties.fields)
             coordinates.tied.update(ties.fields)
-            readings, failures = _read_all(graph, coordinates, quantities, likelihoods, unread)
-            own = {*failures, *(x for x, parts in readings.items() if parts[0].family.is_generic)}
+            if crossed:
+                terms = coordinates.rewrite([graph.terms[name] for name in likelihoods])
+                variables = [coordinates.variables[name] for name in crossed]
+                coordinates.crossed = with_own_scalings(variables, terms, graph.inspector)
+            likelihoods = [name for name in likelihoods if name not in refused]
+            readings, unread, failures = _read_all(graph, coordinates, quantities, likelihoods)
+            if found and (failures or unread.keys() - found.unread.keys()):
+                break
+            own = {*unread, *failures, *(x for x, y in readings.items() if y[0].family.is_generic)}
             if coordinates.tied & coordinates.standardised and own - generic:
                 generic |= own
                 continue
-            if not failures:
-                regression = assemble(graph, coordinates, quantities, readings, ties, with_effects)
-                break
-            unread |= failures
+            if failures:
+                refused |= failures
+                continue
+            unread |= refused
+            regression = assemble(
+                graph, coordinates, quantities, readings, unread, ties, with_effects
+            )
         except NotFields as failure:
             untied.update(failure.args)
+            continue
+        found = Recognition(graph, coordinates, regression, left_out, unread)
+        exempt = {*candidates, *coordinates.standardised, *ties.terms}
+        signed = list(filter(coordinates.is_signed, sampled))
+        if not with_effects or (more := crossed_names(regression.structure, signed)) <= crossed:
+            break
+        crossed |= more
 
     for name in graph.values.keys() - sampled - left_out.keys():
         left_out[name] = "enters no likelihood that could be read as a regression"
         if names is not None:
             raise UnsupportedModelError(
-                f"'{name}' {left_out[name]}. {' '.join(unread.values())} Leave it out of vars."
+                f"'{name}' {left_out[name]}. {' '.join(refused.values())} Leave it out of vars."
             )
-    check_ties(graph, regression.structure, {*candidates, *coordinates.standardised, *ties.terms})
-    check_crossed_products(regression.structure)
-    return Recognition(graph, coordinates, regression, left_out, unread)
+    check_ties(graph, found.regression.structure, exempt)
+    return found
 
 
 def _unsuitable(graph: ModelGraph, names: Collection[str] | None) -> dict[str, str]:
@@ -103,8 +120,6 @@ def _unsuitable(graph: ModelGraph, names: Collection[str] | None) -> dict[str, s
             reasons[name] = "is discrete"
         elif not suits_gradient_sampler(graph.model[name]):
             reasons[name] = f"has a step method of its own ({graph.distributions[name].name})"
-        elif name.endswith("_unobserved") and names is None and not _is_predicted(graph, name):
-            reasons[name] = "holds imputed values"
         if names is not None and name in names and name in reasons:
             raise UnsupportedModelError(f"'{name}' {reasons[name]}. Leave it out of vars.")
     return reasons
@@ -132,12 +147,12 @@ def _likelihood_candidates(graph: ModelGraph) -> list[str]:
 
 
 def _connected(
-    graph: ModelGraph, likelihoods: list[str], unread: Collection[str], left_out: Collection[str]
+    graph: ModelGraph, likelihoods: list[str], refused: Collection[str], left_out: Collection[str]
 ) -> list[str]:
     """The variables in `likelihoods`, in their priors and Potentials, and so on; and forecasts."""
     roots = {name: graph.inspector.roots(term) for name, term in graph.terms.items()}
-    potentials = [x.name for x in graph.model.potentials if x.name not in unread]
-    reached = set().union(*(roots[name] for name in likelihoods if name not in unread))
+    potentials = [x.name for x in graph.model.potentials if x.name not in refused]
+    reached = set().union(*(roots[name] for name in likelihoods if name not in refused))
     known = -1
     while known < (known := len(reached)):
         for name, value in reversed(graph.values.items()):
@@ -152,28 +167,20 @@ def _connected(
 
 
 def _read_all(
-    graph: ModelGraph,
-    coordinates: Coordinates,
-    quantities: Quantities,
-    candidates: Sequence[str],
-    unread: Collection[str],
-) -> tuple[dict[str, list[Reading]], dict[str, str]]:
+    graph: ModelGraph, coordinates: Coordinates, quantities: Quantities, candidates: Sequence[str]
+) -> tuple[dict[str, list[Reading]], dict[str, str], dict[str, str]]:
+    """The readings, why some terms are left as they are, and why others are refused."""
     sampled = {graph.values[name] for name in coordinates.blocks}
-    readings, failures = {}, {}
+    readings, unread, failures = {}, {}, {}
     for name in candidates:
-        if name in unread or sampled.isdisjoint(graph.inspector.roots(graph.terms[name])):
+        if sampled.isdisjoint(graph.inspector.roots(graph.terms[name])):
             continue
         try:
             readings[name] = read_likelihood(name, graph, coordinates, quantities)
-        except ShapeVaries as setter:
-            failures[name] = (
-                f"The shape of an array in '{name}' depends on the value of '{setter}'. Keep every "
-                "row and choose with a switch, as in pm.math.switch(np.arange(n) < k, left, right)."
-            )
-        except NotLinear as failure:
-            is_product = isinstance(failure, ProductOfCoefficients)
-            how = "are multiplied together by" if is_product else "pass through"
-            failures[name] = f"'{name}' is not a regression: its coefficients {how} {failure}."
-    if not readings and not failures:
+        except Unsuitable as failure:
+            failures[name] = str(failure)
+        except NotLinear as cause:
+            unread[name] = f"'{name}' is not computed row by row ({cause}), so PyMC's graph runs it."
+    if not (readings or unread or failures):
         failures = dict.fromkeys(candidates, "No likelihood depends directly on the variables.")
-    return readings, failures
+    return readings, unread, failures

@@ -4,13 +4,11 @@ from collections.abc import Collection
 
 import numpy as np
 
-from pymc_biwls.errors import USE_NUTS, UnsupportedModelError, quoted
+from pymc_biwls.errors import USE_NUTS, UnsupportedModelError
 from pymc_biwls.evaluation import Evaluator
 from pymc_biwls.recognize.coordinates import FEWEST_TIED
 from pymc_biwls.recognize.model_graph import ModelGraph
 from pymc_biwls.regression import Structure
-
-_FEWEST_CROSSED = 8  # coefficients, each under several scales, from which a chain is trapped
 
 
 def check_ties(graph: ModelGraph, structure: Structure, exempt: Collection[str]) -> None:
@@ -54,27 +52,3 @@ def _ties_together(graph: ModelGraph, term_name: str, name: str) -> bool:
     )
     rounding = 100 * np.finfo(term.dtype).eps * max(abs(none), abs(both))
     return bool(abs(both - first - second + none) > 1e-6 + rounding)
-
-
-def check_crossed_products(structure: Structure) -> None:
-    """Raise if many coefficients are each multiplied by several scales, as in item response."""
-    factors = structure.products[:, 1:].ravel()
-    uses = np.bincount(factors[factors < structure.size], minlength=structure.size)
-    crossed = [
-        name
-        for name, block in structure.blocks.items()
-        if np.count_nonzero(uses[block.span] > 2) >= _FEWEST_CROSSED
-    ]
-    # A Kronecker product of Cholesky factors has a product for each link.
-    most = 4 * structure.size + len(structure.effects.link_source) + 1000
-    if not crossed and len(structure.products) > most:
-        uses[structure.drivers] += 1
-        names = quoted(name for name, x in structure.blocks.items() if uses[x.span].any())
-        raise UnsupportedModelError(
-            f"The predictors multiply {names} by too many other sampled values. {USE_NUTS}"
-        )
-    if crossed:
-        raise UnsupportedModelError(
-            f"The elements of {quoted(crossed)} are each multiplied by several sampled slopes, as "
-            f"in item response, and this step would not mix on that. {USE_NUTS}"
-        )
