@@ -41,9 +41,16 @@ def diagonal(entries: np.ndarray) -> Matrix:
 
 
 def block_diagonal(blocks: list[Matrix]) -> Matrix:
-    if all(isinstance(x, np.ndarray) for x in blocks) and is_small(*[sum(map(len, blocks))] * 2):
-        return scipy.linalg.block_diag(np.zeros((0, 0)), *blocks) if len(blocks) != 1 else blocks[0]
-    return blocks[0] if len(blocks) == 1 else sp.block_diag(list(map(sp.coo_array, blocks)), "csr")
+    """Dense if the blocks are. SciPy's function for that takes seconds to import."""
+    if len(blocks) == 1:
+        return blocks[0]
+    if any(map(sp.issparse, blocks)):
+        return sp.block_diag(list(map(sp.coo_array, blocks)), "csr")
+    corners = np.cumsum([(0, 0), *(block.shape for block in blocks)], axis=0)
+    whole = np.zeros(corners[-1])
+    for block, (top, left) in zip(blocks, corners, strict=False):
+        whole[top:, left:][: len(block), : block.shape[1]] = block
+    return whole
 
 
 def symmetric(blocks: dict[tuple[int, int], Matrix], edges: list[int]) -> Matrix:
@@ -57,6 +64,26 @@ def symmetric(blocks: dict[tuple[int, int], Matrix], edges: list[int]) -> Matrix
     parts = [(sp.coo_array(block), edges[k], edges[m]) for (k, m), block in blocks.items()]
     entries, *places = np.hstack([(x.data, x.row + top, x.col + left) for x, top, left in parts])
     return sp.csr_array((entries, np.array(places, dtype=int)), shape=(edges[-1], edges[-1]))
+
+
+class Squared:
+    """R'R, for an R with few rows, as the Gram matrix of a wide design is."""
+
+    def __init__(self, root: np.ndarray) -> None:
+        self.root = root
+
+    def __matmul__(self, other: Matrix) -> np.ndarray:
+        return self.root.T @ self.between(other).root
+
+    def __truediv__(self, number: float) -> "Squared":
+        return Squared(self.root / np.sqrt(number))
+
+    def between(self, other: Matrix) -> "Squared":
+        """With `other` on its right, and the transpose on its left."""
+        return Squared((other.T @ self.root.T).T)
+
+    def diagonal(self) -> np.ndarray:
+        return np.einsum("ij,ij->j", self.root, self.root)
 
 
 class Factor(ABC):

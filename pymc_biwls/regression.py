@@ -11,7 +11,7 @@ a sum of columns of data, each times a multiplier.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -145,7 +145,7 @@ class Structure:
     """Rows of (result, left, right) positions among the values."""
     effects: Effects
     head: np.ndarray
-    """The coordinates that the metric treats densely: all but the effects."""
+    """The coordinates that the metric treats densely: all but the effects and the local scales."""
     drivers: np.ndarray
     """The head coordinates on which leaves and products depend."""
     is_curved: np.ndarray
@@ -153,6 +153,8 @@ class Structure:
     is_linear: bool
     """Whether every family is built in, with predictors that are linear but for scales."""
     fields: Fields | None
+    local_scales: np.ndarray = field(default_factory=lambda: np.arange(0))
+    """Drivers too many for the head, each of which the metric treats alone."""
 
     @property
     def size(self) -> int:

@@ -13,7 +13,7 @@ from pymc_biwls.density.layout import Layout, Part
 from pymc_biwls.density.leaves import Leaves
 from pymc_biwls.density.row_pass import bind_pass
 from pymc_biwls.families.expansion import weight_pairs
-from pymc_biwls.matrices import Matrix, block_diagonal, compact
+from pymc_biwls.matrices import Matrix, Squared, block_diagonal, compact
 from pymc_biwls.native.routine import VALUE, WEIGHTS, Halt, InParallel, bind, in_order
 
 _SHARD_WORK = 2_000_000  # half a millisecond, against a tenth of that to wake a thread
@@ -159,16 +159,21 @@ class Density:
             self.at(point, WEIGHTS)
             values += self._tape.values
             scores += self._scores
-        grams = []
-        for part, weights in zip(self.layout.parts, self._weights, strict=True):
-            grams.append(part.design.gram(weights, self.each))
-            if part.light:
-                grams[-1] = compact(grams[-1] + len(points) * part.light.quadratic.gram)
-        sums = np.sum(points, axis=0), values, scores, block_diagonal(grams)
+        sums = np.sum(points, axis=0), values, scores, self._gram(len(points))
         model = WorkingModel(*(total / len(points) for total in sums))
         if self.layout.is_tall and not self.leaves.given:
             self._last_model = {key: model}
         return model
+
+    def _gram(self, points: int) -> Matrix:
+        pairs, grams = zip(self.layout.parts, self._weights, strict=True), []
+        if self.layout.is_wide:
+            return Squared(block_diagonal([x.design.gram_root(y) for x, y in pairs]))
+        for part, weights in pairs:
+            grams.append(part.design.gram(weights, self.each))
+            if part.light:
+                grams[-1] = compact(grams[-1] + points * part.light.quadratic.gram)
+        return block_diagonal(grams)
 
 
 def usable(log_f: float, gradient: np.ndarray) -> float:

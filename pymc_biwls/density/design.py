@@ -10,7 +10,7 @@ import scipy.sparse as sp
 
 from pymc_biwls.density.columns import BLOCK, CHUNK, BorrowedColumns, Rows, StoredColumns
 from pymc_biwls.families.expansion import weight_pairs
-from pymc_biwls.matrices import Matrix, compact, symmetric
+from pymc_biwls.matrices import Matrix, compact, is_small, symmetric
 from pymc_biwls.regression import Predictor
 from pymc_biwls.sparse_cholesky import Sparse, for_routines
 
@@ -165,6 +165,8 @@ class Design:
             weighted = StoredColumns(weights)
             return sum(each(lambda x: self.part(x).gram(weighted.take(x).blocks), self.chunks()))
         count = len(self.sparse)
+        if count > 1 and is_small(self.columns, self.rows):
+            return self._small_gram(weights)
         blocks: dict[tuple[int, int], Matrix] = {}  # each predictor's dense columns, then sparse
         for pair, (k, m) in enumerate(weight_pairs(count)):
             if (weight := weights[:, pair]).any() or k == m:
@@ -176,6 +178,33 @@ class Design:
                         blocks[count + one, other] = weighted @ columns.T
                         blocks[count + one, count + other] = weighted @ self._compact[other]
         return symmetric(blocks, [*self.dense_start[:-1], *self.sparse_start])
+
+    def _small_gram(self, weights: np.ndarray) -> np.ndarray:
+        """With one product for each predictor, where one for each pair would be mostly overhead."""
+        columns, owners, pairs = self._side_by_side
+        weights = weights.transpose(1, 0, 2).reshape(weights.shape[1], -1)[:, : self.rows]
+        gram = np.empty((self.columns, self.columns))
+        for k, own in enumerate(pairs):
+            gram[owners == k] = columns[owners == k] @ (columns * weights[own[owners]]).T
+        return gram
+
+    def gram_root(self, weights: np.ndarray) -> np.ndarray:
+        """An R with a row for each predictor of each row, whose R'R is `gram`."""
+        columns, owners, pairs = self._side_by_side
+        by_row = weights.transpose(0, 2, 1).reshape(-1, weights.shape[1])[: self.rows, pairs]
+        values, vectors = np.linalg.eigh(by_row)
+        roots = vectors * np.sqrt(abs(values))[:, None]
+        return np.vstack([columns.T * root[owners].T for root in roots.T])
+
+    @cached_property
+    def _side_by_side(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """All the columns, each one's predictor, and the place of each pair's weights."""
+        parts = self.dense.matrix()[:, : self.rows], *(x.T.toarray() for x in self.sparse)
+        count, sizes = len(self.sparse), [*np.diff(self.dense_start), *np.diff(self.sparse_start)]
+        pairs = np.zeros((count, count), dtype=int)
+        for place, (k, m) in enumerate(weight_pairs(count)):
+            pairs[k, m] = pairs[m, k] = place
+        return np.vstack(parts), np.repeat(np.arange(2 * count) % count, sizes), pairs
 
     def plain_gram(self, crossed: bool = False) -> Matrix:
         """With one weight, in sum 1, on each row's predictors and, if `crossed`, their pairs."""

@@ -1,5 +1,6 @@
 """Lay a regression out for speed. Nothing here changes its density."""
 
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ from pymc_biwls.sparse_cholesky import Sparse, for_routines
 
 _EFFECT_WORK, _FIELD_WORK = 100, 400  # of an effect's sweeps there and back, in dense entries
 _ROWS_PER_PAIR = 8  # of columns: a sample needs about p³/√n rows, each at 40 times the cost
+_COLUMNS_PER_ROW = 3
 _TALL_WORK = 5e5  # from which a thousand passes take longer than bounding the rows
 
 
@@ -77,6 +79,8 @@ class Layout(NamedTuple):
     fields: FieldLayout | None
     leaf_code: list[UserCode]
     term_code: list[UserCode]
+    is_wide: bool
+    """Whether the rows are so few that the effects' metric is best held through them."""
 
     @property
     def spans(self) -> list[slice]:
@@ -104,7 +108,7 @@ class Layout(NamedTuple):
         rows, head = sum(part.work for part in self.parts), len(self.structure.head)
         effects, fields = self.structure.size - head, self.structure.fields
         each = _FIELD_WORK + fields.is_dense * effects**2 if fields else _EFFECT_WORK
-        return rows + head**2 + each * effects
+        return rows * (3 if self.is_wide else 1) + head**2 + each * effects
 
 
 def lay_out(regression: Regression, with_effects: bool = True) -> Layout:
@@ -130,24 +134,40 @@ def lay_out(regression: Regression, with_effects: bool = True) -> Layout:
         multipliers += [np.append(x.dense_multipliers, x.sparse_multipliers) for x in predictors]
         dense += (own := [x.dense_multipliers for x in predictors])
         order += [*own, *(x.sparse_multipliers for x in predictors)]
+    is_plain = with_effects and not (structure.fields or len(structure.effects.link_source))
+    rows = sum(part.design.rows for part in parts)
+    has_few_rows = is_plain and is_wide(rows, sum(part.design.dense.count for part in parts))
     if with_effects and not is_small(len(structure.head), len(structure.head)):
-        structure = _with_sparse_effects(structure, mixing[np.concatenate(dense)].indices)
+        in_dense_columns = mixing[np.concatenate(dense[:1] if has_few_rows else dense)].indices
+        structure = _with_sparse_effects(structure, in_dense_columns)
+        structure = structure if structure.fields else _with_local_scales(structure)
     uses = [mixing[x].indices for x in multipliers if structure.fields]
     mixing, fields = mixing[np.concatenate(order)], None
     if structure.fields:
         gram = abs(block_diagonal([part.design.plain_gram(crossed=True) for part in parts]))
         structure, fields = lay_out_fields(structure, uses, abs(mixing.T) @ gram @ abs(mixing))
     if len(structure.head) > MAX_DENSE_COEFFICIENTS:
-        raise too_wide(structure.label(structure.head[len(structure.head) // 2]).split("[")[0] if not parts else parts[0].name, len(structure.head), MAX_DENSE_COEFFICIENTS)
+        raise too_wide(
+            structure.label(structure.head[len(structure.head) // 2]).split("[")[0]
+            if not parts
+            else parts[0].name,
+            len(structure.head),
+            MAX_DENSE_COEFFICIENTS,
+        )
     leaves, terms = [leaf for leaf, _ in structure.leaves], structure.priors.other_terms
     code = ([UserCode(*piece) for piece in pieces] for pieces in (leaves, terms))
     there, back, prior = map(for_routines, (mixing, mixing.T.tocsr(), structure.priors.precision))
-    return Layout(structure, parts, mixing, (there, back, prior), fields, *code)
+    return Layout(structure, parts, mixing, (there, back, prior), fields, *code, has_few_rows)
 
 
 def is_long(rows: int, columns: int) -> bool:
     """Whether a sample of rows may well replace the pass, so that the design is hardly read."""
     return rows > _ROWS_PER_PAIR * columns**2
+
+
+def is_wide(rows: int, columns: int) -> bool:
+    """Whether a sweep through the rows costs less than one through a dense triangle."""
+    return _COLUMNS_PER_ROW * rows < columns and not is_small(columns, columns)
 
 
 def _is_tall(design: Design, family: Family) -> bool:
@@ -159,6 +179,19 @@ def _with_sparse_effects(structure: Structure, in_dense_columns: np.ndarray) -> 
     """A large variable whose columns are all sparse becomes effects, with a scale of 1."""
     sizes = variable_sizes(structure.blocks)
     unread = np.flatnonzero(structure.priors.is_unread)
-    stays = np.concatenate([in_dense_columns, structure.drivers, structure.products.ravel(), unread])
+    stays = np.concatenate(
+        [in_dense_columns, structure.drivers, structure.products.ravel(), unread]
+    )
     new = np.setdiff1d(structure.head, stays)
     return structure.with_effects(new[[not is_small(size, size) for size in sizes[new].tolist()]])
+
+
+def _with_local_scales(structure: Structure) -> Structure:
+    """A large variable that does nothing but scale effects leaves the dense head."""
+    scales = structure.drivers[
+        ~(structure.is_curved | structure.priors.is_unread)[structure.drivers]
+    ]
+    sizes = variable_sizes(structure.blocks)[scales].tolist()
+    local = scales[np.array([not is_small(size, size) for size in sizes], dtype=bool)]
+    head, drivers = (np.setdiff1d(x, local) for x in (structure.head, structure.drivers))
+    return replace(structure, head=head, drivers=drivers, local_scales=local)

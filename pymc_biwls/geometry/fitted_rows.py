@@ -39,7 +39,7 @@ class Guide(NamedTuple):
 def fit_guide(density: Density, metric: Metric, draws: np.ndarray, fineness: float) -> Guide | None:
     """By splitting the costliest part, if that saves enough work."""
     parts, spans = list(density.layout.parts), density.layout.spans
-    if not parts:
+    if not parts or density.layout.is_wide:
         return None
     number = max(range(len(parts)), key=lambda k: parts[k].work)
     part, whole = parts[number], parts[number].design

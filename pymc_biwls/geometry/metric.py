@@ -15,12 +15,27 @@ EffectMap = Conditionals | FieldMap | DenseMap
 _PRIOR_DRAWS = 3.0  # how many draws the uncorrected metric is worth
 
 
+class Diagonal(NamedTuple):
+    """The local scales are `offset + sds * u`."""
+
+    offset: np.ndarray = np.zeros(0)
+    sds: np.ndarray = np.zeros(0)
+
+    def corrected(self, draws: np.ndarray, gradients: np.ndarray) -> "Diagonal":
+        """As `Metric.corrected`, one by one. The gradients are in u."""
+        share = _PRIOR_DRAWS / len(draws)
+        ratio = (draws.var(axis=0) / self.sds**2 + share) / (gradients.var(axis=0) + share)
+        sds = self.sds * ratio**0.25
+        return Diagonal(draws.mean(axis=0) + sds**2 * gradients.mean(axis=0) / self.sds, sds)
+
+
 class Metric(NamedTuple):
     """The head is `offset + root @ u`."""
 
     offset: np.ndarray
     root: Factor
     conditionals: EffectMap | None
+    local: Diagonal = Diagonal()
 
     @property
     def sds(self) -> np.ndarray:

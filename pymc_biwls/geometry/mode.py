@@ -11,10 +11,12 @@ import numpy as np
 from pymc_biwls.geometry.curvature import Curvature
 from pymc_biwls.geometry.fitting import LONGEST_LEAF_STEP, fit_metric
 from pymc_biwls.geometry.metric import Metric
+from pymc_biwls.geometry.scouting import scouted
 from pymc_biwls.geometry.whitening import Point, Whitened
 
 _MAX_ITERATIONS = 100
 _HELD_STEPS = 4  # each leaves a tenth of the way, if the metric is right to a tenth
+_FIT_WORK, _ON_A_RIDGE = 2e7, 50  # the work, and the most passes, that cost about a new metric
 _SPIKE = 10.0  # a fall in log evidence that Laplace's error does not explain
 _BULK_MARGIN = 10.0  # a draw lies its dimension plus this below the mode about once in 100,000
 
@@ -57,6 +59,10 @@ def climb(
         here = whitened.through(coordinates)
         step = here.gradient
         moved = None if step @ step < tolerance else _line_search(whitened, here)
+        if moved and not structure.is_linear:  # a curved ridge takes many steps under any metric
+            moved = scouted(
+                whitened, moved, int(min(_FIT_WORK / curvature.density.work, _ON_A_RIDGE))
+            )
         mode = Mode(coordinates, whitened.metric, here.height, last_move, is_summit=moved is None)
         best = max(best or mode, mode, key=lambda found: found.log_evidence)
         # A density with no mode, as in a funnel, or under more coefficients than rows and an

@@ -109,7 +109,9 @@ def _weak_directions(
     grams.append(density.working_model([mode.coordinates]).gram)
     head_mixing = curvature.head_mixing(curvature.value_jacobian(mode.coordinates))
     mixing = sp.hstack([sp.csr_array(head_mixing), sp.csr_array(curvature.effect_mixing)], "csr")
-    mixing = mixing[:, np.argsort(np.append(structure.head, structure.effects.coordinate))[flat]]
+    places = np.zeros(structure.size, dtype=int)
+    places[np.append(structure.head, structure.effects.coordinate)] = np.arange(mixing.shape[1])
+    mixing = mixing[:, places[flat]]
     plain, weighted = (dense(mixing.T @ (x @ mixing)) for x in grams)
     lengths = np.sqrt(np.where(np.diagonal(plain) > 0, np.diagonal(plain), 1.0))
     spectrum, vectors = scipy.linalg.eigh(plain / lengths / lengths[:, None])

@@ -15,6 +15,7 @@ from pymc_biwls.geometry import starts
 from pymc_biwls.geometry.curvature import Curvature
 from pymc_biwls.geometry.mode import Mode, ascend, climb
 from pymc_biwls.geometry.propriety import check_proper
+from pymc_biwls.geometry.scouting import scouted
 from pymc_biwls.geometry.whitening import Whitened
 
 MOST_MODES = 32  # each needs a warm-up of its own, and a pass for each draw
@@ -22,6 +23,7 @@ _NEGLIGIBLE = 8.0  # in log evidence: a 3,000th of the mass, with room for Lapla
 _SHALLOW = 2.0  # a chain crosses a valley of this depth by itself, if the peaks are alike in width
 _UNLIKE = 1.0  # the log ratio of two peaks' volumes from which one metric cannot serve both
 _NEAR = 4.0  # sds, within which a mode's own chain goes often
+_SAME = 2.0  # sds, within which two summits are one
 _PATIENCE = 7  # fruitless scattered starts, for each mode known, after which no more are tried
 _SCOUTING_ROWS = 2000  # enough to show the basins of a taller design
 _THINNING = 16  # of a sample of rows whose mode is a step or two from the whole's
@@ -93,6 +95,8 @@ class _Search:
     ) -> None:
         self._curvature, self._density = curvature, curvature.density
         self.modes, self._scanned = list(modes), list(scanned)
+        self._reached = list(modes)
+        self._has_valleys = any(part.family.has_valleys for part in self._density.layout.parts)
 
     def weighty(self) -> list[Mode]:
         return [x for x in self.modes if x.log_evidence >= self.modes[0].log_evidence - _NEGLIGIBLE]
@@ -103,8 +107,22 @@ class _Search:
         for point in points:
             with suppress(*_LOST):
                 if np.isfinite(self._density.height(point)):
-                    self._add(climb(self._curvature, point))
+                    self._reached.append(climb(self._curvature, point))
+                    self._add(self._reached[-1])
         return len(self.modes) > known
+
+    def leads_elsewhere(self, whitened: Whitened, start: np.ndarray) -> bool:
+        """Like `climb_from`, but with no climb if a scout ends at a known mode."""
+        end = scouted(whitened, whitened.through(start), home=_SAME / 2).coordinates
+        head = self._density.structure.head
+        for mode in self._reached:
+            if np.linalg.norm(mode.metric.root.solve((end - mode.coordinates)[head])) < _SAME:
+                if not self._has_valleys or len(head) == len(end):
+                    return False
+                ends = (whitened.whitening.whiten(x)[0] for x in (end, mode.coordinates))
+                if abs(np.subtract(*ends)).max() < _SAME:
+                    return False
+        return self.climb_from([end])
 
     def scan(self) -> None:
         while new := [x for x in self.weighty() if not any(x is y for y in self._scanned)]:
@@ -134,10 +152,12 @@ class _Search:
             if not scout.climb_from([self.modes[0].coordinates]):
                 scout = self
         points = starts.scattered(scout._curvature, scout.modes[0], initial, rng)
-        fruitless = tried = 0
+        whitened, fruitless, tried = Whitened(scout._density, scout.modes[0].metric), 0, 0
         while fruitless < _PATIENCE * min(len(scout.modes), 2 + len(scout.weighty())):
             with suppress(*_LOST):
-                fruitless = 0 if scout.climb_from([next(points, initial)]) else fruitless + 1
+                fruitless = (
+                    0 if scout.leads_elsewhere(whitened, next(points, initial)) else fruitless + 1
+                )
             if (tried := tried + 1) > _PATIENCE * 2 * len(scout.weighty()) + 3 * _PATIENCE:
                 break
         if scout is not self:
@@ -178,10 +198,9 @@ class _Search:
     def _is_one(self, first: Mode, second: Mode) -> bool:
         """Whether one chain with one metric serves both."""
         head, gap = self._density.structure.head, second.coordinates - first.coordinates
-        has_valleys = any(part.family.has_valleys for part in self._density.layout.parts)
-        roots = first.metric.root, second.metric.root
+        has_valleys, roots = self._has_valleys, (first.metric.root, second.metric.root)
         ends = [root.solve(gap[head]) for root in roots]
-        if not has_valleys and max(end @ end for end in ends) < 4:
+        if not has_valleys and max(map(np.linalg.norm, ends)) < _SAME:
             return True
         whitened, shares = Whitened(self._density, first.metric), (0, *_BETWEEN, 1)
         if has_valleys or len(head) == len(gap):

@@ -1,13 +1,17 @@
 """Places from which a climb may reach another mode than the one in hand."""
 
 from collections.abc import Iterator
+from functools import cache
 
 import numpy as np
 
 from pymc_biwls.density.density import Density
 from pymc_biwls.density.design import Design
 from pymc_biwls.geometry.curvature import Curvature
+from pymc_biwls.geometry.fitting import fit_metric
+from pymc_biwls.geometry.metric import Metric
 from pymc_biwls.geometry.mode import Mode, climb
+from pymc_biwls.geometry.scouting import scouted
 from pymc_biwls.geometry.whitening import Point, Whitened
 from pymc_biwls.regression import Structure, variable_sizes
 
@@ -16,12 +20,13 @@ _HOPELESS = 50.0  # a scan stops this far below the mode: a heavy tail's valley 
 _DISPERSION_SHIFT = 7.0  # in the log: enough for the data to overrule the priors, or to yield
 _OUT_OF_REACH = 20.0  # sds, from which a chain fitted to the peak seldom visits a tail
 _LIFTED = 0.25  # in log density, which a tail that the data leave alone never gains
+_ROUGH_FIT = 60  # passes
 _PRIOR_GRID = np.sort(np.outer([-1, 1], np.geomspace(0.1, 1e9, 100)).ravel())  # in posterior sds
 
 
 def _local_scales(structure: Structure) -> np.ndarray:
     mask = np.zeros(structure.size, dtype=bool)
-    mask[structure.drivers] = structure.has_scales
+    mask[structure.drivers] = mask[structure.local_scales] = structure.has_scales
     return mask & (variable_sizes(structure.blocks) > _FEW_SCALES)
 
 
@@ -152,21 +157,26 @@ def scattered(
             point = mode.coordinates + 0.3 * (point - mode.coordinates)
         return point
 
-    def fitted(rows: list[np.ndarray], held: np.ndarray | None) -> np.ndarray:
+    @cache
+    def with_held() -> Metric:
+        return fit_metric(curvature, [mode.coordinates], held) if len(held) else mode.metric
+
+    def fitted(rows: list[np.ndarray], metric: Metric) -> np.ndarray:
         part = density.with_rows(
             [x if flag else None for x, flag in zip(rows, unsure, strict=True)]
         )
-        return climb(Curvature(part), mode.coordinates, held=held, iterations=8).coordinates
+        whitened = Whitened(part, metric)
+        return scouted(whitened, whitened.through(mode.coordinates), _ROUGH_FIT).coordinates
 
     if any(unsure):
-        yield fitted([_least_outlying(design) for design in designs], None)
+        yield fitted([_least_outlying(design) for design in designs], mode.metric)
     yield near_mode(np.where(has_normal | priors.is_flat, -1, 1) * mode.coordinates)
     centre = np.where(has_normal, priors.mean, initial)
     while True:
         yield near_mode(rng.normal(centre, np.where(has_normal, precision, 0.25) ** -0.5))
         if any(unsure) and not structure.has_scales:
             count = 2 * max(len(structure.head), 1)
-            yield fitted([rng.permutation(design.rows)[:count] for design in designs], held)
+            yield fitted([rng.permutation(design.rows)[:count] for design in designs], with_held())
         yield near_mode(initial + rng.uniform(-2, 2, structure.size))
 
 

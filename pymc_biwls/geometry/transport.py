@@ -36,11 +36,13 @@ class Conditionals(NamedTuple):
     """(effects, leading part of the head): how a deviation from the centre lessens each pull."""
     coupling: Sparse
     """The same for earlier effects: strictly lower triangular."""
+    loadings: np.ndarray
+    """(effects, 2, rank): `loadings[i, 1] @ loadings[j, 0]` adds to that for each earlier j."""
 
     def routines(self, leaves: Leaves, u: np.ndarray, gradient: np.ndarray) -> list[Routine]:
         """From the effects' `u` to the tape, from the tape to `gradient`, and back to `u`."""
-        effects, coupled = self.head_coupling.shape
-        notes = Notes(*map(np.zeros, (effects, effects, effects, coupled)))
+        (effects, coupled), rank = self.head_coupling.shape, self.loadings.shape[2]
+        notes = Notes(*map(np.zeros, (effects, effects, effects, coupled, rank)))
         uses = (colour_effects, u), (colour_effects_back, gradient), (whiten_effects, u)
         return [bind(function, leaves.effects, self, notes, leaves.tape, x) for function, x in uses]
 
@@ -53,6 +55,8 @@ class Notes(NamedTuple):
     """dz/dσ at fixed u"""
     deviation: np.ndarray
     head_deviation: np.ndarray
+    loaded: np.ndarray
+    """The deviations so far, times their loadings."""
 
 
 @summing
@@ -74,11 +78,26 @@ def colour_head_back(head: np.ndarray, root: np.ndarray, tape: Tape, gradient: n
             gradient[k] += root[i, k] * slope
 
 
+@loop
+def colour_local(
+    local: np.ndarray, offset: np.ndarray, sds: np.ndarray, u: np.ndarray, tape: Tape
+) -> None:
+    for i, j in enumerate(local):
+        tape.coordinates[j] = offset[i] + sds[i] * u[i]
+
+
+@loop
+def colour_local_back(local: np.ndarray, sds: np.ndarray, tape: Tape, gradient: np.ndarray) -> None:
+    for i, j in enumerate(local):
+        gradient[i] = sds[i] * tape.gradient[j]
+
+
 @summing
 def _sweep(
     effects: Effects, held: Conditionals, notes: Notes, tape: Tape, u: np.ndarray, inverted: bool
 ) -> None:
-    coupling, determinant = held.coupling, 1.0
+    coupling, loaded, determinant = held.coupling, notes.loaded, 1.0
+    loaded[:] = 0.0
     for k in range(len(notes.head_deviation)):
         notes.head_deviation[k] = tape.coordinates[held.head[k]] - held.head_centre[k]
     for i, j in enumerate(effects.coordinate):
@@ -89,13 +108,18 @@ def _sweep(
             pull -= held.head_coupling[i, k] * notes.head_deviation[k]
         for entry in range(coupling.start[i], coupling.start[i + 1]):
             pull -= coupling.entry[entry] * notes.deviation[coupling.column[entry]]
+        for k in range(len(loaded)):
+            pull -= held.loadings[i, 1, k] * loaded[k]
 
         spread = 1.0 / math.sqrt(held.prior_precision[i] + sigma * sigma * weight)
         mean = (sigma * pull + held.prior_precision[i] * held.prior_mean[i]) * spread * spread
         if inverted:
             u[i] = (tape.coordinates[j] - mean) / spread
         z = tape.coordinates[j] = mean + spread * u[i]
-        notes.deviation[i], notes.spread[i] = earlier + sigma * z - held.centre[i], spread
+        deviation = earlier + sigma * z - held.centre[i]
+        notes.deviation[i], notes.spread[i] = deviation, spread
+        for k in range(len(loaded)):
+            loaded[k] += held.loadings[i, 0, k] * deviation
         notes.slope[i] = (pull - sigma * weight * (mean + z)) * spread * spread
 
         determinant *= spread
@@ -127,20 +151,26 @@ def colour_effects_back(
 ) -> None:
     """The gradient in the effects' u, and their share of that in the scales and the head."""
     coupling, by_deviation, by_head = held.coupling, notes.deviation, notes.head_deviation
-    by_deviation[:] = by_head[:] = 0.0
+    by_loaded = notes.loaded
+    by_deviation[:] = by_head[:] = by_loaded[:] = 0.0
     for i in range(len(gradient) - 1, -1, -1):
         j, scale, weight = effects.coordinate[i], effects.scale[i], held.weight[i]
         sigma, variance = tape.values[scale], notes.spread[i] ** 2
-        by_z = tape.gradient[j] + sigma * by_deviation[i]
+        by_own = by_deviation[i]
+        for k in range(len(by_loaded)):
+            by_own += held.loadings[i, 0, k] * by_loaded[k]
+        by_z = tape.gradient[j] + sigma * by_own
         by_pull, by_jacobian = by_z * sigma * variance, -sigma * weight * variance
         gradient[i] = by_z * notes.spread[i]
-        by_scale = by_deviation[i] * tape.coordinates[j] + by_z * notes.slope[i] + by_jacobian
+        by_scale = by_own * tape.coordinates[j] + by_z * notes.slope[i] + by_jacobian
         tape.adjoint[scale] += by_scale
 
         for k in range(len(by_head)):
             by_head[k] -= held.head_coupling[i, k] * by_pull
         for entry in range(coupling.start[i], coupling.start[i + 1]):
             by_deviation[coupling.column[entry]] -= coupling.entry[entry] * by_pull
-        linked_back(effects, tape, i, by_deviation[i] - weight * by_pull)
+        for k in range(len(by_loaded)):
+            by_loaded[k] -= held.loadings[i, 1, k] * by_pull
+        linked_back(effects, tape, i, by_own - weight * by_pull)
     for k in range(len(by_head)):
         tape.gradient[held.head[k]] += by_head[k]

@@ -12,7 +12,7 @@ from pymc_biwls.native.routine import Routine, bind, in_order
 
 
 class Whitening:
-    """u has the head first, then the effects.
+    """u has the head first, then any local scales, then the effects.
 
     For compiled code, `forward` goes from `u` to the leaves' tape, and `backward` from the tape to
     `gradient`. They leave out the head's Jacobian, which is constant.
@@ -24,10 +24,18 @@ class Whitening:
         self.u, self.gradient = np.zeros((2, leaves.structure.size))
         forward = [bind(transport.colour_head, head, metric.offset, root, self.u, tape.coordinates)]
         backward = [bind(transport.colour_head_back, head, root, tape, self.gradient)]
+        self._local = local = leaves.structure.local_scales
+        self._span = span = slice(len(head), len(head) + len(local))
+        if len(local):
+            offset, sds = metric.local
+            forward.append(bind(transport.colour_local, local, offset, sds, self.u[span], tape))
+            backward.append(
+                bind(transport.colour_local_back, local, sds, tape, self.gradient[span])
+            )
         there: list[Routine] = []
         back, self._inverse = there, there
         if (held := metric.conditionals) is not None:
-            rest = self.u[len(head) :], self.gradient[len(head) :]
+            rest = self.u[span.stop :], self.gradient[span.stop :]
             there, back, inverse = ([routine] for routine in held.routines(leaves, *rest))
             self._inverse = [leaves.forward, *inverse]
         self.forward = in_order([*forward, leaves.forward, *there])
@@ -45,6 +53,8 @@ class Whitening:
         for routine in self._inverse:
             routine(work=0)
         self.u[: len(self._head)] = self.metric.whiten(coordinates[self._head])
+        offset, sds = self.metric.local
+        self.u[self._span] = (coordinates[self._local] - offset) / sds
         return self.u.copy(), self._log_jacobian()
 
     def _log_jacobian(self) -> float:

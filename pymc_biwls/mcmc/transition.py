@@ -56,7 +56,8 @@ def run_transitions(
     A `guide` is a cheaper density and the number of sub-steps to a full pass.
     """
     density, halt = whitened.density, whitened.density.halt
-    batch = Batch.empty(len(plan.noise) // repeats, len(state.u), len(density.structure.head))
+    fitted = len(state.u) - len(density.structure.effects.coordinate)
+    batch = Batch.empty(len(plan.noise) // repeats, len(state.u), fitted)
     light = LightTerm(np.zeros(1, dtype=int), np.zeros(1))
     if test:
         light = LightTerm(np.array([test.routine.handle]), test.log_ratio)

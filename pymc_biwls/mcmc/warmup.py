@@ -134,8 +134,10 @@ class WarmUp(NamedTuple):
         )
 
     def _refitted(self, state: Adaptation, draws: Batch) -> Adaptation:
-        old, head = state.metric, draws.coordinates[:, self.curvature.structure.head]
-        own = np.array([head, old.root.solve(draws.head_gradients.T, transposed=True).T])
+        old, structure = state.metric, self.curvature.structure
+        head, local = (draws.coordinates[:, x] for x in (structure.head, structure.local_scales))
+        by_head, by_local = np.hsplit(draws.head_gradients, [head.shape[1]])
+        own = np.array([head, old.root.solve(by_head.T, transposed=True).T])
         head, gradients = np.concatenate([*state.earlier, own], axis=1)
         points = draws.coordinates[:: -max(2, draws.draws // _POINTS_FOR_WEIGHTS)]
         metric = fit_metric(self.curvature, points)
@@ -143,9 +145,10 @@ class WarmUp(NamedTuple):
             metric = old.matched(head)._replace(conditionals=metric.conditionals)
         else:
             metric = metric.corrected(head, gradients)
+        metric = metric._replace(local=old.local.corrected(local, by_local))
         if state.done == _FIRST_WINDOW:  # its spread is partly the drift from the start
             return state._replace(metric=metric)
-        if state.scheme.fineness > _STEEP and not self.curvature.structure.has_scales:
+        if state.scheme.fineness > _STEEP and not structure.has_scales:
             metric = metric.widened(head)
         # A quarter turn decorrelates a coordinate only if the metric has its sd.
         excess = (head.std(axis=0) / metric.sds).max(initial=1) - _largest_noise(head)

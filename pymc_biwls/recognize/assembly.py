@@ -48,7 +48,9 @@ def assemble(
         for name, cases in readings.items()
         for family, forms, outcomes in cases
     ]
-    mixing = merged([Term(sp.eye_array(len(atoms), format="csr"), np.array(atoms, int))], len(atoms))
+    mixing = merged(
+        [Term(sp.eye_array(len(atoms), format="csr"), np.array(atoms, int))], len(atoms)
+    )
     blocks, leaves = coordinates.blocks, {x: coordinates.piece(x) for x in quantities.leaves}
     in_fields = _mask(coordinates, [name in ties.fields for name in blocks])
     other_names = graph.terms.keys() - readings.keys() - blocks.keys()
@@ -128,7 +130,11 @@ def _mask(coordinates: Coordinates, flags: Iterable[bool]) -> np.ndarray:
 
 
 def _priors(
-    graph: ModelGraph, coordinates: Coordinates, ties: Ties, other_names: set[str], unread: Collection[str]
+    graph: ModelGraph,
+    coordinates: Coordinates,
+    ties: Ties,
+    other_names: set[str],
+    unread: Collection[str],
 ) -> Priors:
     others = {
         x: coordinates.rewrite([term])[0] for x, term in graph.terms.items() if x in other_names

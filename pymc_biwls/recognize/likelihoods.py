@@ -113,7 +113,9 @@ def _is_phase(reader: LinearReader, angle: Variable) -> bool:
     if not reader.has_form(angle):
         return False
     columns = abs(reader.form(angle).as_term().matrix).tocsc()
-    return bool(np.all(columns.data == columns.data[columns.indptr[:-1]].repeat(np.diff(columns.indptr))))
+    return bool(
+        np.all(columns.data == columns.data[columns.indptr[:-1]].repeat(np.diff(columns.indptr)))
+    )
 
 
 def _is_mirrored(reader: LinearReader, fold: Variable) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 from pytensor.graph.traversal import toposort
 
 from pymc_biwls.compat import ops
-from pymc_biwls.density.layout import is_long
+from pymc_biwls.density.layout import is_long, is_wide
 from pymc_biwls.errors import USE_NUTS, UnsupportedModelError, check_memory, too_wide
 from pymc_biwls.evaluation import constant, operation
 from pymc_biwls.recognize.inspection import data_in
@@ -55,7 +55,10 @@ def check_size(graph: ModelGraph, sampled: Sequence[str]) -> None:
                     if isinstance(largest, np.ndarray) and largest.ndim == 2:
                         copied += 0 if is_long(*largest.shape) else largest.size
                         shape = graph.inspector.shape(operand)
-                        if shape[axis] > MAX_DENSE_COEFFICIENTS and shape != (1, shape[axis]):
+                        width = shape[axis]
+                        if width > MAX_DENSE_COEFFICIENTS and not is_wide(
+                            math.prod(shape) // width, width
+                        ):
                             raise too_wide(name, shape[axis], MAX_DENSE_COEFFICIENTS)
         if len(orders) > 1 and (order := math.prod(orders)) in map(graph.inspector.size, values):
             check_order(f"a Kronecker process in '{name}'", order, _MOST_KRONECKER_ORDER)

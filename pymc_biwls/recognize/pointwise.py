@@ -161,7 +161,9 @@ class Pointwise:
         pairs = zip(self._positions(left).T, self._positions(right), strict=True)
         if self._inspector.shape(right)[0] > _LONGEST_UNROLLED:
             raise NotLinear(operation(node.out))
-        return pt.add(*(self.scalar(left, x[row]) * self.scalar(right, y[column]) for x, y in pairs))
+        return pt.add(
+            *(self.scalar(left, x[row]) * self.scalar(right, y[column]) for x, y in pairs)
+        )
 
     def _summed(
         self, node: Apply, operand: Variable, entries: sp.csr_array, first: Any = 0, stride: int = 1

@@ -180,7 +180,9 @@ def _read_all(
         except Unsuitable as failure:
             failures[name] = str(failure)
         except NotLinear as cause:
-            unread[name] = f"'{name}' is not computed row by row ({cause}), so PyMC's graph runs it."
+            unread[name] = (
+                f"'{name}' is not computed row by row ({cause}), so PyMC's graph runs it."
+            )
     if not (readings or unread or failures):
         failures = dict.fromkeys(candidates, "No likelihood depends directly on the variables.")
     return readings, unread, failures
