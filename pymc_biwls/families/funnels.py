@@ -15,7 +15,7 @@ def funnels(log_density: Variable, predictors: Sequence[Variable]) -> dict[Varia
 
     Every predictor belongs to one. Its own is itself, if it merges with no other.
     """
-    nodes = toposort([log_density])
+    nodes = list(toposort([log_density]))
     sources = defaultdict(frozenset, {x: frozenset([k]) for k, x in enumerate(predictors)})
     for node in nodes:
         sources[node.out] = frozenset().union(*(sources[x] for x in node.inputs))
