@@ -33,6 +33,9 @@ def transport(posterior: Posterior, metric: Metric, u: Variable) -> tuple[Variab
     structure = posterior.layout.structure
     head, effects, count = structure.head, structure.effects, len(structure.effects.coordinate)
     x = pt.zeros(structure.size)[head].set(metric.offset + metric.root.matrix @ u[: len(head)])
+    local, first = structure.local_scales, structure.size - count
+    if len(local):
+        x = x[local].set(metric.local.offset + metric.local.sds * u[len(head) : first])
     if (held := metric.conditionals) is None:
         return x, pt.constant(metric.root.log_determinant)
 
@@ -43,12 +46,13 @@ def transport(posterior: Posterior, metric: Metric, u: Variable) -> tuple[Variab
             if isinstance(held, FieldMap)
             else _dense_field(held, values, x)
         )
-        z, log_jacobian = _coloured(u[len(head) :], *field)
+        z, log_jacobian = _coloured(u[first:], *field)
         return x[held.coordinate.astype(int)].set(z), metric.root.log_determinant + log_jacobian
     sigma, owners = values[effects.scale], np.repeat(range(count), np.diff(effects.link_start))
     links = pt.zeros((count, structure.size))[owners, effects.link_source]
     links = links.set(values[effects.link_scale])[:, effects.coordinate]
     coupling = sp.csr_array(held.coupling[::-1], shape=(count, count)).toarray()
+    coupling += np.tril(np.matmul(held.loadings[:, 1], held.loadings[:, 0].T, dtype=float), -1)
     deviation = (x[head] - held.head_centre)[: held.head_coupling.shape[1]]
 
     # The pull on each effect is `pull` less `coupled @ z`.
@@ -56,7 +60,7 @@ def transport(posterior: Posterior, metric: Metric, u: Variable) -> tuple[Variab
     pull -= held.head_coupling @ deviation
     coupled = held.weight[:, None] * links + coupling @ (pt.diag(sigma) + links)
     precision = held.prior_precision + sigma**2 * held.weight
-    right = sigma * pull + held.prior_precision * held.prior_mean + precision**0.5 * u[len(head) :]
+    right = sigma * pull + held.prior_precision * held.prior_mean + precision**0.5 * u[first:]
     z = pt.linalg.solve_triangular(pt.diag(precision) + sigma[:, None] * coupled, right, lower=True)
     return x[effects.coordinate].set(z), metric.root.log_determinant - pt.log(precision).sum() / 2
 

@@ -28,16 +28,6 @@ def scale():
     return pm.HalfNormal("scale")
 
 
-def test_item_response_with_positive_slopes(fit):
-    with pm.Model() as model:
-        ability = pm.Normal("ability", shape=20)
-        eta = pm.LogNormal("slope", 0, 0.5, shape=(6, 1)) * (ability - ability.mean())
-        eta -= pm.Normal("difficulty", shape=(6, 1))
-        pm.Bernoulli("y", logit_p=eta, observed=Y.reshape(6, 20))
-    with pytest.raises(UnsupportedModelError, match="'ability' .* item response"):
-        fit(model)
-
-
 def dummy_without_successes(prior, seed):
     design, y = logistic_data(seed=seed)
     dummy = np.arange(120) < 3 + seed
@@ -132,7 +122,7 @@ def test_one_set_of_a_product_of_coefficients_can_be_taken():
     with pm.Model():
         first, second = pm.Normal("first", shape=3), pm.Normal("second")
         pm.Bernoulli("y", logit_p=second * (X @ first), observed=Y)
-        assert "multiplied together" in explain().notes[0]
+        assert explain().variables["taken"].all()
         assert [value.name for value in BIWLSMetropolis([first]).vars] == ["first"]
 
 
@@ -149,11 +139,11 @@ def test_an_initval_mends_an_impossible_row():
 
 
 def test_an_index_mends_too_many_dense_coefficients():
-    group = np.arange(40) * 200
+    group = np.arange(3000) % 40 * 200
 
     def build(effects):
         with pm.Model() as model:
-            pm.Normal("y", effects(pm.Normal("b", shape=8100)), observed=np.ones(40))
+            pm.Normal("y", effects(pm.Normal("b", shape=8100)), observed=np.ones(3000), sigma=75**0.5)
         return model
 
     with pytest.raises(UnsupportedModelError, match="'y' has 8,100 dense .* index"):

@@ -165,12 +165,7 @@ def test_sparse_design_stays_sparse():
     assert design.entries.value.size == matrix.nnz
 
 
-def two_parameter_item_response():
-    return pm.math.sigmoid(b(5, "slope")[OTHER] * (b(12)[GROUP] - b(5, "difficulty")[OTHER]))
-
-
 LOOKALIKES = {
-    "Mul": two_parameter_item_response,
     "Floor": lambda: pm.math.sigmoid(pt.floor(X @ b())),
     "Sin": lambda: pm.math.sigmoid(3 * pt.sin(X @ b())),
     "Pow|Sqr": lambda: pm.math.sigmoid((X @ b()) ** 2 - 1),
@@ -221,4 +216,4 @@ def test_random_predictor_is_read_exactly_or_refused(pieces, curve, weight):
         assert_read_exactly(model, spread=0.3)
     except UnsupportedModelError as refusal:
         assert curve is not None
-        assert "is not a regression" in str(refusal)
+        assert "pass through" in str(refusal)

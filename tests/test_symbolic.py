@@ -10,6 +10,7 @@ from pymc_biwls.chain import Chain
 from pymc_biwls.evaluation import Evaluator
 from pymc_biwls.mcmc.transition import Plan, run_transitions
 from tests.fields import FIELDS, ROWS
+from tests.test_curves import wide_term
 from tests.test_priors import EFFECTS, X, Y
 
 TERMS = {"plain": lambda: X @ pm.Cauchy("b", 0, 2.5, shape=3)}
@@ -18,6 +19,8 @@ TERMS |= {
     name: lambda name=name: FIELDS[name]()[np.arange(len(Y)) % ROWS]
     for name in ("islands", "process and walk")
 }
+TERMS["curved"] = lambda: pm.Normal("top", 2) * pt.tanh(EFFECTS["nested"][1]() + X[:, 1])
+TERMS["wide"] = lambda: wide_term(len(Y), 400)
 
 
 @pytest.mark.parametrize("name", TERMS)

@@ -193,14 +193,6 @@ def test_a_scale_whose_prior_has_both_signs_stays_positive():
     assert through_sample(model).posterior["scale"].min() > 0
 
 
-def test_multivariate_outcome_is_refused():
-    with pm.Model():
-        factor, _, _ = pm.LKJCholeskyCov("factor", n=2, eta=2, sd_dist=pm.HalfNormal.dist())
-        pm.MvNormal("y", X @ pm.Normal("b", shape=(3, 2)), chol=factor, observed=X[:, 1:])
-        with pytest.raises(UnsupportedModelError, match="'y' is not a regression"):
-            BIWLSMetropolis()
-
-
 def test_float32_model(fit):
     def build():
         with pm.Model() as model:

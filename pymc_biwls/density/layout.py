@@ -147,13 +147,8 @@ def lay_out(regression: Regression, with_effects: bool = True) -> Layout:
         gram = abs(block_diagonal([part.design.plain_gram(crossed=True) for part in parts]))
         structure, fields = lay_out_fields(structure, uses, abs(mixing.T) @ gram @ abs(mixing))
     if len(structure.head) > MAX_DENSE_COEFFICIENTS:
-        raise too_wide(
-            structure.label(structure.head[len(structure.head) // 2]).split("[")[0]
-            if not parts
-            else parts[0].name,
-            len(structure.head),
-            MAX_DENSE_COEFFICIENTS,
-        )
+        name = parts[0].name if parts else next(iter(structure.blocks))
+        raise too_wide(name, len(structure.head), MAX_DENSE_COEFFICIENTS)
     leaves, terms = [leaf for leaf, _ in structure.leaves], structure.priors.other_terms
     code = ([UserCode(*piece) for piece in pieces] for pieces in (leaves, terms))
     there, back, prior = map(for_routines, (mixing, mixing.T.tocsr(), structure.priors.precision))

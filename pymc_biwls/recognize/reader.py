@@ -15,12 +15,13 @@ from pymc_biwls.recognize.crossings import crossed_names, with_own_scalings
 from pymc_biwls.recognize.data_checks import check_data
 from pymc_biwls.recognize.forms import Reading
 from pymc_biwls.recognize.inspection import data_in
-from pymc_biwls.recognize.likelihoods import Unsuitable, read_likelihood, summands
+from pymc_biwls.recognize.likelihoods import read_likelihood, summands
 from pymc_biwls.recognize.limits import check_size
 from pymc_biwls.recognize.linear import NotLinear
 from pymc_biwls.recognize.model_graph import ModelGraph
 from pymc_biwls.recognize.quadratic import NotFields, read_ties
 from pymc_biwls.recognize.quantities import Quantities
+from pymc_biwls.recognize.refusals import Unsuitable
 from pymc_biwls.recognize.ties import check_ties
 from pymc_biwls.regression import Regression
 
@@ -51,64 +52,85 @@ def _recognize(graph: ModelGraph, names: Collection[str] | None, with_effects: b
     left_out = _unsuitable(graph, names)
     check_size(graph, [name for name in graph.values if name not in left_out])
     check_data(graph)
-    candidates = _likelihood_candidates(graph)
-    refused: dict[str, str] = {}
-    generic: set[str] = set()
-    untied = set() if with_effects else set(graph.values)
-    crossed: set[str] = set()
-    found = None
-    while True:
-        sampled = _connected(graph, candidates, refused, left_out)
-        if not sampled:
-            reasons = [*refused.values(), *(f"'{x}' {why}." for x, why in left_out.items())]
-            free = quoted(graph.values) or "a free variable"
-            reason = " ".join(reasons) or f"No observed variable or Potential depends on {free}."
-            raise UnsupportedModelError(f"{reason} {USE_NUTS}")
-        coordinates = Coordinates(graph, sampled, untied, generic)
-        quantities = Quantities(len(coordinates.prior_mean))
-        try:
-            ties = read_ties(graph, coordinates, quantities)
-            likelihoods = [name for name in candidates if name not in ties.terms]
-            if ties.fields and not likelihoods:
-                raise NotFields(*ties.fields)
-            coordinates.tied.update(ties.fields)
-            if crossed:
-                terms = coordinates.rewrite([graph.terms[name] for name in likelihoods])
-                variables = [coordinates.variables[name] for name in crossed]
-                coordinates.crossed = with_own_scalings(variables, terms, graph.inspector)
-            likelihoods = [name for name in likelihoods if name not in refused]
-            readings, unread, failures = _read_all(graph, coordinates, quantities, likelihoods)
-            if found and (failures or unread.keys() - found.unread.keys()):
-                break
-            own = {*unread, *failures, *(x for x, y in readings.items() if y[0].family.is_generic)}
-            if coordinates.tied & coordinates.standardised and own - generic:
-                generic |= own
-                continue
-            if failures:
-                refused |= failures
-                continue
-            unread |= refused
-            regression = assemble(
-                graph, coordinates, quantities, readings, unread, ties, with_effects
-            )
-        except NotFields as failure:
-            untied.update(failure.args)
-            continue
-        found = Recognition(graph, coordinates, regression, left_out, unread)
-        exempt = {*candidates, *coordinates.standardised, *ties.terms}
-        signed = list(filter(coordinates.is_signed, sampled))
-        if not with_effects or (more := crossed_names(regression.structure, signed)) <= crossed:
+    reader, crossed = _Reader(graph, left_out, with_effects), set[str]()
+    found, exempt = reader.read(crossed)
+    while with_effects and (more := _crossed_in(found) - crossed):
+        second = reader.read(crossed := crossed | more)
+        if second[0].unread.keys() - found.unread.keys():
             break
-        crossed |= more
+        found, exempt = second
 
-    for name in graph.values.keys() - sampled - left_out.keys():
-        left_out[name] = "enters no likelihood that could be read as a regression"
+    for name in graph.values.keys() - found.coordinates.blocks.keys() - left_out.keys():
+        left_out[name] = "enters no likelihood that the step can take"
         if names is not None:
             raise UnsupportedModelError(
-                f"'{name}' {left_out[name]}. {' '.join(refused.values())} Leave it out of vars."
+                f"'{name}' {left_out[name]}. {' '.join(reader.refused.values())} "
+                "Leave it out of vars."
             )
     check_ties(graph, found.regression.structure, exempt)
     return found
+
+
+def _crossed_in(found: Recognition) -> set[str]:
+    signed = list(filter(found.coordinates.is_signed, found.coordinates.blocks))
+    return crossed_names(found.regression.structure, signed)
+
+
+class _Reader:
+    """Each attempt may find a term to refuse or a prior that is no field, for the next to heed."""
+
+    def __init__(self, graph: ModelGraph, left_out: dict[str, str], with_effects: bool) -> None:
+        self._graph, self._left_out, self._with_effects = graph, left_out, with_effects
+        self._candidates = _likelihood_candidates(graph)
+        self.refused: dict[str, str] = {}
+        self._generic: set[str] = set()
+        self._untied = set() if with_effects else set(graph.values)
+
+    def read(self, crossed: Collection[str]) -> tuple[Recognition, set[str]]:
+        """The model, and the names of the terms whose ties are accounted for."""
+        while True:
+            try:
+                if found := self._attempt(crossed):
+                    return found
+            except NotFields as failure:
+                self._untied.update(failure.args)
+
+    def _sampled(self) -> list[str]:
+        if sampled := _connected(self._graph, self._candidates, self.refused, self._left_out):
+            return sampled
+        reasons = [*self.refused.values(), *(f"'{x}' {y}." for x, y in self._left_out.items())]
+        free = quoted(self._graph.values) or "a free variable"
+        reason = " ".join(reasons) or f"No observed variable or Potential depends on {free}."
+        raise UnsupportedModelError(f"{reason} {USE_NUTS}")
+
+    def _attempt(self, crossed: Collection[str]) -> tuple[Recognition, set[str]] | None:
+        graph = self._graph
+        coordinates = Coordinates(graph, self._sampled(), self._untied, self._generic)
+        quantities = Quantities(len(coordinates.prior_mean))
+        ties = read_ties(graph, coordinates, quantities)
+        likelihoods = [name for name in self._candidates if name not in ties.terms]
+        if ties.fields and not likelihoods:
+            raise NotFields(*ties.fields)
+        coordinates.tied.update(ties.fields)
+        if variables := [x for name, x in coordinates.variables.items() if name in crossed]:
+            terms = coordinates.rewrite([graph.terms[name] for name in likelihoods])
+            coordinates.crossed = with_own_scalings(variables, terms, graph.inspector)
+
+        likelihoods = [name for name in likelihoods if name not in self.refused]
+        readings, unread, failures = _read_all(graph, coordinates, quantities, likelihoods)
+        own = {*unread, *failures, *(x for x, y in readings.items() if y[0].family.is_generic)}
+        if coordinates.tied & coordinates.standardised and own - self._generic:
+            self._generic |= own
+            return None
+        if failures:
+            self.refused |= failures
+            return None
+        unread |= self.refused
+        regression = assemble(
+            graph, coordinates, quantities, readings, unread, ties, self._with_effects
+        )
+        exempt = {*self._candidates, *coordinates.standardised, *ties.terms}
+        return Recognition(graph, coordinates, regression, self._left_out, unread), exempt
 
 
 def _unsuitable(graph: ModelGraph, names: Collection[str] | None) -> dict[str, str]:

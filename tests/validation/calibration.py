@@ -102,6 +102,26 @@ def process(eta, y):
     pm.Binomial("y", 5, logit_p=eta + gp.prior("f", GRID[::2, None]), observed=y)
 
 
+def item_response(eta, y):
+    item, person = np.arange(90) % 6, np.arange(90) // 6
+    gap = pm.Normal("ability", shape=15)[person] - pm.Normal("level", shape=6)[item]
+    sharpness = pm.LogNormal("sharpness", 0, 0.5, shape=6)
+    pm.Bernoulli("y", logit_p=eta / 3 + sharpness[item] * gap, observed=y)
+
+
+def saturation(eta, y):
+    top = pm.LogNormal("top", 1, pm.HalfNormal("scale", 0.5), shape=6)[np.arange(48) % 6]
+    mean = top * (GRID + 1) / (pm.LogNormal("half", -1, 0.5) + GRID + 1)
+    pm.Normal("y", eta / 3 + mean, 0.3, observed=y)
+
+
+def measurement_error(eta, y):
+    """The first half of the outcomes are the measurements."""
+    truth = pm.Normal("truth", 0, pm.LogNormal("spread", 0, 0.3), shape=20)
+    mean = pm.math.concatenate([truth, eta[:20] + pm.Normal("effect") * truth])
+    pm.Normal("y", mean, np.repeat([0.5, 1], 20), observed=y)
+
+
 MODELS = {
     "logistic": partial(regression, 20, logistic),
     "rare event": partial(regression, 500, rare_event),
@@ -115,6 +135,9 @@ MODELS = {
     "AR": partial(regression, 40, autoregression),
     "BYM2": partial(regression, 24, bym2),
     "process": partial(regression, 24, process),
+    "item response": partial(regression, 90, item_response),
+    "saturation": partial(regression, 48, saturation, float),
+    "measurement error": partial(regression, 40, measurement_error, float),
 }
 
 
