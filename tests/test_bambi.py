@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from bambi.defaults.families import BUILTIN_FAMILIES
 
 from pymc_biwls import BIWLSMetropolis, explain, sample
 from pymc_biwls.benchmark import compare
@@ -44,6 +45,26 @@ def test_read_exactly(formula, family, link, expected):
     posterior = assert_read_exactly(model.backend.model, spread=0.2)
     assert families(posterior) == [(expected, link)]
     assert not posterior.coordinates.given
+
+
+OUTCOMES = {
+    "share": "asymmetriclaplace beta exgaussian exponential gamma gaussian laplace t vonmises wald "
+    "weibull",
+    "count": "hurdle_gamma hurdle_lognormal hurdle_negativebinomial hurdle_poisson negativebinomial "
+    "poisson zero_inflated_negativebinomial zero_inflated_poisson",
+    "p(count, 12)": "beta_binomial binomial zero_inflated_binomial",
+    "grade": "categorical cumulative sratio",
+    "binary": "bernoulli",
+}
+OUTCOME_OF = {family: outcome for outcome, names in OUTCOMES.items() for family in names.split()}
+
+
+@pytest.mark.filterwarnings("ignore:The intercept is omitted")
+@pytest.mark.parametrize("family", sorted(x for x in BUILTIN_FAMILIES if "multinomial" not in x))
+def test_every_family_for_one_outcome_is_read_row_by_row(family):
+    model = bambi.Model(f"{OUTCOME_OF[family]} ~ x + (1|g)", DATA, family=family)
+    assert (found := explain(model)).variables["taken"].all() and not found.notes
+    assert_read_exactly(model.backend.model, spread=0.02)
 
 
 def test_fit_and_predict():

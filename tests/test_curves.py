@@ -10,6 +10,8 @@ from scipy.stats import norm
 from pymc_biwls import BIWLSMetropolis, UnsupportedModelError, explain
 from pymc_biwls.benchmark import curves
 from pymc_biwls.families.funnels import funnels
+from pymc_biwls.geometry.metric import Metric
+from pymc_biwls.mcmc import warmup
 from tests.checks import (
     assert_distribution,
     assert_expectation,
@@ -138,6 +140,19 @@ def test_local_scales_stay_out_of_the_head():
         pm.Bernoulli("y", logit_p=pm.Normal("a") + wide_term(40, 250), observed=Y[:40])
     layout = assert_read_exactly(model).layout
     assert layout.is_wide and len(layout.structure.head) == 2
+
+
+def test_paths_double_where_the_metric_is_far_too_narrow(monkeypatch):
+    def narrowed(self, head, gradients):
+        return self.moved(np.zeros(3), np.diag([1, 1, 1e-3]))
+
+    monkeypatch.setattr(Metric, "corrected", narrowed)
+    monkeypatch.setattr(warmup, "_MOST_TURNS", 1)
+    with pm.Model() as model:
+        pm.Normal("y", X @ pm.Flat("b", shape=3), observed=Y)
+    spread = np.linalg.inv(X.T @ X)
+    slope = through_sample(model, tune=100).posterior["b"][..., 2]
+    assert_distribution(slope, (spread @ X.T @ Y)[2], spread[2, 2] ** 0.5, least_ess=0.3)
 
 
 def test_funnels_are_the_first_nodes_that_their_predictors_all_pass():

@@ -49,12 +49,12 @@ class Scheme(NamedTuple):
         rounding, stretching, refining, accepting = uniforms.T
         # A finer path gets in and out of places where the usual sticks.
         refinement = 2 ** np.minimum(np.log(refining) // math.log(_FINER_SHARE), 3)
-        substeps = (
-            np.floor(max(self.substeps / self.stride, 1) + rounding) * self.stride * refinement
-        )
-        turns = min(self.turns, MAX_SUBSTEPS / self.fineness)
-        stretch = _PAST_A_QUARTER * (1 + _STRETCH * (2 * stretching - 1))
-        length = np.where(substeps > 1, stretch * turns, min(turns, 1.0))
+        turns, sway = min(self.turns, MAX_SUBSTEPS / self.fineness), 2 * stretching - 1
+        # A long path may end anywhere after a quarter turn, as one of NUTS's does.
+        stretch = 1 + max(_STRETCH, 1 - 1 / turns) * sway
+        passes = self.substeps / self.stride * stretch / (1 + _STRETCH * sway)
+        substeps = np.floor(np.maximum(passes, 1) + rounding) * self.stride * refinement
+        length = np.where(substeps > 1, _PAST_A_QUARTER * stretch * turns, min(turns, 1.0))
         return Plan(noise, math.pi / 2 * length / substeps, substeps.astype(int), np.log(accepting))
 
 

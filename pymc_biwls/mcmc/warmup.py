@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pymc_biwls.density.layout import Layout
 from pymc_biwls.geometry.curvature import Curvature
 from pymc_biwls.geometry.fitted_rows import fit_guide
 from pymc_biwls.geometry.fitting import fit_metric
 from pymc_biwls.geometry.metric import Metric
+from pymc_biwls.mcmc import closing
 from pymc_biwls.mcmc.batch import Batch, joined
 from pymc_biwls.mcmc.held import MAX_SUBSTEPS, Scheme
-from pymc_biwls.regression import coordinates_in
 
 # Length. An easy posterior needs a rough fit only, and a hard one repays a long warm-up.
 _FIRST_WINDOW = 24  # draws; each window is twice the last
@@ -25,7 +26,7 @@ _POINTS_FOR_WEIGHTS, _POINTS_FOR_GUIDE = 16, 24
 # Fineness. Rejections gather in the tails, so few are wanted while a sub-step or two avoid them.
 # Against a steep side they fall slowly, and finer paths would cost more than they gain.
 _FINENESSES, _REJECTIONS = np.log([2.8, 8, 32]), (0.045, 0.1, 0.15)
-_CHEAP, _CHEAP_REJECTION = 30_000, 0.025  # a sub-step of that work costs less than a record does
+_CHEAP_REJECTION = 0.025
 _CHANGES = 0.4, 2.5  # from batch to batch, as so few draws justify no more
 _STEEP, _CHANGES_IF_STEEP = 8, (0.8, 1.3)  # a run of rejections is then a passing visit to a side
 _MOST_FINENESS, _MOST_TURNS = 20 * MAX_SUBSTEPS, 8
@@ -34,16 +35,6 @@ _MOST_FINENESS, _MOST_TURNS = 20 * MAX_SUBSTEPS, 8
 _WALL_FINENESS, _WALL_FAILURES = 6, 0.1
 _BEST_FAILURES = 0.35  # at which paths go furthest, counting those that are lost
 _TURNS_AT_A_WALL = 1e-3, 2
-
-# Repeats
-_SKEWED = 2.6  # the fineness from which a posterior has slow tails that a short window misses
-_CORRELATION, _CHEAP_CORRELATION = 0.25, 0.15  # from draw to draw, that repeats bring it down to
-_MOST_REPEATS = 4
-_ROAMING = 1.2  # turns, which a scale needs if it roams beyond its metric, and noise never asks
-_LOOSE = 1 / 8  # the sd of a log scale whose variance lies within four sds of zero
-_COSTLY = 3e6  # work in a transition from which more draws serve as well as more repeats
-_STAYS = 0.04  # the share of draws that may repeat the last, where a test of rows rejects
-_UNFIT = 0.9  # a correlation that leaves one effective draw in twenty
 
 
 class Adaptation(NamedTuple):
@@ -62,6 +53,8 @@ class Adaptation(NamedTuple):
     exposure: float = 0.0
     earlier: tuple[np.ndarray, ...] = ()
     """The last window's heads and gradients, which help to see a scale's long tail."""
+    shorter: tuple[Scheme, Batch] | None = None
+    """The last closing window, if this one tries paths of twice its length."""
     laggard: int | None = None
     """At the end, a coordinate that still hardly moves."""
 
@@ -82,15 +75,28 @@ class WarmUp(NamedTuple):
         draws = joined(state.batches)
         state = state._replace(done=state.done + draws.draws, batches=(), rejections=0, exposure=0)
         if state.is_closing:
-            state = self._with_repeats(state, draws)._replace(window=0)
-        else:
-            state = self._with_next_window(self._refitted(state, draws))
-            state = self._with_guide(state, draws) if state.window else state
-        return state if state.window else self._with_tests(state, draws)
+            return self._closed(state, draws)
+        state = self._with_next_window(self._refitted(state, draws))
+        if state.window:
+            return self._with_guide(state, draws)
+        return state._replace(scheme=closing.with_tests(self._layout, state.scheme, draws))
 
     @property
-    def _is_cheap(self) -> bool:
-        return Scheme().work(self.curvature.density.layout) < _CHEAP
+    def _layout(self) -> Layout:
+        return self.curvature.density.layout
+
+    def _closed(self, state: Adaptation, draws: Batch) -> Adaptation:
+        """Where no metric fits, first double the paths for as long as they run on, as NUTS does."""
+        scheme = state.scheme
+        if state.shorter and not closing.ran_further(state.shorter[1], draws):
+            scheme, draws = state.shorter
+        elif not state.is_walled and closing.may_run_further(scheme, draws):
+            doubled = scheme._replace(turns=2 * scheme.turns)
+            return state._replace(scheme=doubled, shorter=(scheme, draws))
+        scheme = closing.with_repeats(self._layout, state.metric, scheme, draws)
+        scheme = closing.with_tests(self._layout, scheme, draws)
+        laggard = closing.laggard(self._layout, state.metric, scheme, draws)
+        return state._replace(scheme=scheme, window=0, laggard=laggard)
 
     def _with_guide(self, state: Adaptation, draws: Batch) -> Adaptation:
         density = self.curvature.density
@@ -99,14 +105,6 @@ class WarmUp(NamedTuple):
         points = draws.coordinates[:: -max(1, draws.draws // _POINTS_FOR_GUIDE)]
         guide = fit_guide(density, state.metric, points, state.scheme.substeps / state.scheme.turns)
         return state._replace(scheme=state.scheme._replace(guide=guide))
-
-    def _with_tests(self, state: Adaptation, draws: Batch) -> Adaptation:
-        """A sample of rows rejects by chance, and another transition costs little beside a pass."""
-        if not self.curvature.density.layout.test_work:
-            return state
-        rejected = 1 - draws.statistic("accept").mean()
-        repeats = _repeats_for(rejected, _STAYS, state.scheme.repeats)
-        return state._replace(scheme=state.scheme._replace(repeats=repeats))
 
     def _tuned(self, state: Adaptation, batch: Batch) -> Adaptation:
         """Rejections fall as the square of the fineness: estimate the constant, and solve."""
@@ -118,7 +116,8 @@ class WarmUp(NamedTuple):
             turns = np.clip(turns * np.exp(2 * (_BEST_FAILURES - failed)), *_TURNS_AT_A_WALL)
             rejected -= failed
         rejections, exposure = state.rejections + max(rejected, 0), state.exposure + fineness**-2
-        rates = _CHEAP_REJECTION if self._is_cheap else _REJECTIONS[0], *_REJECTIONS[1:]
+        is_cheap = closing.is_cheap(self._layout)
+        rates = _CHEAP_REJECTION if is_cheap else _REJECTIONS[0], *_REJECTIONS[1:]
         accept = self.target_accept or 1 - np.interp(np.log(fineness), _FINENESSES, rates)
         change = np.sqrt(rejections / exposure / (1 - accept)) / fineness
         is_steep = fineness > _STEEP and state.window > 2 * _FIRST_WINDOW
@@ -151,7 +150,7 @@ class WarmUp(NamedTuple):
         if state.scheme.fineness > _STEEP and not structure.has_scales:
             metric = metric.widened(head)
         # A quarter turn decorrelates a coordinate only if the metric has its sd.
-        excess = (head.std(axis=0) / metric.sds).max(initial=1) - _largest_noise(head)
+        excess = (head.std(axis=0) / metric.sds).max(initial=1) - closing.largest_noise(head)
         turns = min(max(excess, 1), state.scheme.turns if state.is_walled else _MOST_TURNS)
         scheme = state.scheme._replace(turns=float(turns))
         return state._replace(metric=metric, scheme=scheme, earlier=(own,))
@@ -163,48 +162,6 @@ class WarmUp(NamedTuple):
         is_short = is_hard or state.done < max(needed, self.at_least / 2)
         if is_short and state.window < _LONGEST_WINDOW:
             return state._replace(window=2 * state.window)
-        closing = 0 if state.window == _FIRST_WINDOW else min(state.window, _LONGEST_CLOSING)
-        closing = _CLOSING_FOR_SCALES if self.curvature.structure.has_scales else closing
-        return state._replace(window=closing, is_closing=True)
-
-    def _with_repeats(self, state: Adaptation, draws: Batch) -> Adaptation:
-        """Take several transitions to a draw where one leaves the slowest coordinate correlated."""
-        structure, scheme = self.curvature.structure, state.scheme
-        head = draws.coordinates[:, structure.head]
-        jumps, variances = (np.diff(head, axis=0) ** 2).mean(axis=0) / 2, head.var(axis=0)
-        correlation = 1 - jumps / np.maximum(variances, np.finfo(float).tiny)
-        doubt, wanted, least = np.full(len(jumps), _largest_noise(head)), _CORRELATION, 1
-        if structure.has_scales or scheme.fineness > _SKEWED:
-            slow = coordinates_in(structure.blocks, structure.priors.other_terms)
-            doubt[is_slow := np.isin(structure.head, [*slow, *structure.drivers])] = 0
-            if self._is_cheap or (is_slow.any() and not structure.has_scales):
-                wanted, least = _CHEAP_CORRELATION, 2
-            elif structure.has_scales and (scheme.turns > _ROAMING or self._is_loose(state.metric)):
-                least = _MOST_REPEATS - 1
-        if scheme.guide:  # a short window misses the runs of rejections beside a steep side
-            least = max(least, 2)
-        worst = (correlation - doubt).max(initial=wanted)
-        is_costly = scheme.work(self.curvature.density.layout) > _COSTLY
-        if structure.has_scales or scheme.guide or not is_costly:
-            scheme = scheme._replace(repeats=_repeats_for(worst, wanted, least))
-        # A coordinate that hardly moves shows too small a variance, so the metric's counts too.
-        lagging = 1 - jumps / np.maximum(variances, state.metric.sds**2)
-        is_unfit = lagging.max(initial=0) ** scheme.repeats > _UNFIT
-        laggard = int(structure.head[lagging.argmax()]) if is_unfit else None
-        return state._replace(scheme=scheme, laggard=laggard)
-
-    def _is_loose(self, metric: Metric) -> bool:
-        """Whether a field can take up the noise, whose log then strays, seldom but for long."""
-        density = self.curvature.density
-        places = density.structure.head.searchsorted(density.layout.dispersions)
-        return bool((metric.sds[places] > _LOOSE).any())
-
-
-def _repeats_for(rate: float, wanted: float, least: int) -> int:
-    """The fewest transitions over which `rate` compounds to `wanted`."""
-    return next((k for k in range(least, _MOST_REPEATS) if rate**k <= wanted), _MOST_REPEATS)
-
-
-def _largest_noise(draws: np.ndarray) -> float:
-    """About the largest sampling error among the columns' correlations, or their relative sds."""
-    return np.sqrt(2 * np.log(draws.shape[1] + 1) / len(draws))
+        last = 0 if state.window == _FIRST_WINDOW else min(state.window, _LONGEST_CLOSING)
+        last = _CLOSING_FOR_SCALES if self.curvature.structure.has_scales else last
+        return state._replace(window=last, is_closing=True)

@@ -1,0 +1,93 @@
+"""From the warm-up's last draws, how long paths should be and how many go into a draw."""
+
+import numpy as np
+
+from pymc_biwls.density.layout import Layout
+from pymc_biwls.geometry.metric import Metric
+from pymc_biwls.mcmc.batch import Batch
+from pymc_biwls.mcmc.held import MAX_SUBSTEPS, Scheme
+from pymc_biwls.regression import coordinates_in
+
+_CHEAP = 30_000  # a sub-step of that work costs less than a record does
+_SKEWED = 2.6  # the fineness from which a posterior has slow tails that a short window misses
+_CORRELATION, _CHEAP_CORRELATION = 0.25, 0.15  # from draw to draw, that repeats bring it down to
+_MOST_REPEATS = 4
+_ROAMING = 1.2  # turns, which a scale needs if it roams beyond its metric, and noise never asks
+_LOOSE = 1 / 8  # the sd of a log scale whose variance lies within four sds of zero
+_COSTLY = 3e6  # work in a transition from which more draws serve as well as more repeats
+_STAYS = 0.04  # the share of draws that may repeat the last, where a test of rows rejects
+_UNFIT = 0.9  # a correlation that leaves one effective draw in twenty
+_TINY = np.finfo(float).tiny
+
+
+def is_cheap(layout: Layout) -> bool:
+    return Scheme().work(layout) < _CHEAP
+
+
+def largest_noise(draws: np.ndarray) -> float:
+    """About the largest sampling error among the columns' correlations, or their relative sds."""
+    return np.sqrt(2 * np.log(draws.shape[1] + 1) / len(draws))
+
+
+def may_run_further(scheme: Scheme, draws: Batch) -> bool:
+    """Whether some coordinate is slower than repeats can mend, and paths could be doubled."""
+    slowest = 1 - _mobility(draws.coordinates).min()
+    return slowest > _CORRELATION ** (1 / _MOST_REPEATS) and 2 * scheme.substeps <= MAX_SUBSTEPS
+
+
+def ran_further(short: Batch, doubled: Batch) -> bool:
+    """Whether doubled paths beat two short ones, as they do until the slowest coordinate turns."""
+    variances = np.vstack([short.coordinates, doubled.coordinates]).var(axis=0)
+    before, after = (_mobility(x.coordinates, variances).min() for x in (short, doubled))
+    return bool(after > 2 * before)
+
+
+def with_repeats(layout: Layout, metric: Metric, scheme: Scheme, draws: Batch) -> Scheme:
+    """Take several transitions to a draw where one leaves the slowest coordinate correlated."""
+    structure = layout.structure
+    doubt, wanted, least = np.full(structure.size, largest_noise(draws.coordinates)), _CORRELATION, 1
+    doubt[structure.head] = largest_noise(draws.coordinates[:, structure.head])
+    if structure.has_scales or scheme.fineness > _SKEWED:
+        slow = [*coordinates_in(structure.blocks, structure.priors.other_terms), *structure.drivers]
+        doubt[slow := np.intersect1d(structure.head, slow).astype(int)] = 0
+        if is_cheap(layout) or (len(slow) and not structure.has_scales):
+            wanted, least = _CHEAP_CORRELATION, 2
+        elif structure.has_scales and (scheme.turns > _ROAMING or _is_loose(layout, metric)):
+            least = _MOST_REPEATS - 1
+    if scheme.guide:  # a short window misses the runs of rejections beside a steep side
+        least = max(least, 2)
+    elif scheme.work(layout) > _COSTLY and not structure.has_scales:
+        return scheme
+    worst = (1 - _mobility(draws.coordinates) - doubt).max(initial=wanted)
+    return scheme._replace(repeats=_repeats_for(worst, wanted, least))
+
+
+def with_tests(layout: Layout, scheme: Scheme, draws: Batch) -> Scheme:
+    """A sample of rows rejects by chance, and another transition costs little beside a pass."""
+    rejected = 1 - draws.statistic("accept").mean() if layout.test_work else 0
+    return scheme._replace(repeats=_repeats_for(rejected, _STAYS, scheme.repeats))
+
+
+def laggard(layout: Layout, metric: Metric, scheme: Scheme, draws: Batch) -> int | None:
+    """A coordinate that hardly moves. It shows too small a variance, so the metric's counts too."""
+    head = draws.coordinates[:, layout.structure.head]
+    lagging = 1 - _mobility(head, np.maximum(head.var(axis=0), metric.sds**2))
+    is_unfit = lagging.max(initial=0) ** scheme.repeats > _UNFIT
+    return int(layout.structure.head[lagging.argmax()]) if is_unfit else None
+
+
+def _mobility(draws: np.ndarray, variances: np.ndarray | None = None) -> np.ndarray:
+    """One minus each column's correlation from draw to draw."""
+    jumps = (np.diff(draws, axis=0) ** 2).mean(axis=0) / 2
+    return jumps / np.maximum(draws.var(axis=0) if variances is None else variances, _TINY)
+
+
+def _is_loose(layout: Layout, metric: Metric) -> bool:
+    """Whether a field can take up the noise, whose log then strays, seldom but for long."""
+    places = layout.structure.head.searchsorted(layout.dispersions)
+    return bool((metric.sds[places] > _LOOSE).any())
+
+
+def _repeats_for(rate: float, wanted: float, least: int) -> int:
+    """The fewest transitions over which `rate` compounds to `wanted`."""
+    return next((k for k in range(least, _MOST_REPEATS) if rate**k <= wanted), _MOST_REPEATS)
