@@ -50,8 +50,8 @@ def test_read_exactly(formula, family, link, expected):
 OUTCOMES = {
     "share": "asymmetriclaplace beta exgaussian exponential gamma gaussian laplace t vonmises wald "
     "weibull",
-    "count": "hurdle_gamma hurdle_lognormal hurdle_negativebinomial hurdle_poisson negativebinomial "
-    "poisson zero_inflated_negativebinomial zero_inflated_poisson",
+    "count": "hurdle_gamma hurdle_lognormal hurdle_negativebinomial hurdle_poisson "
+    "negativebinomial poisson zero_inflated_negativebinomial zero_inflated_poisson",
     "p(count, 12)": "beta_binomial binomial zero_inflated_binomial",
     "grade": "categorical cumulative sratio",
     "binary": "bernoulli",

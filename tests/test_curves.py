@@ -64,7 +64,7 @@ def by_index(eta):
 
 
 def by_matrix(eta):
-    return pt.log((STRATUM == np.arange(40)[:, None]) @ pt.exp(eta))
+    return pt.log((np.arange(40)[:, None] == STRATUM) @ pt.exp(eta))
 
 
 @pytest.mark.parametrize("total", [by_index, by_matrix])
@@ -75,7 +75,7 @@ def test_conditional_logit_in_uneven_strata(total):
         pm.Potential("y", eta[cases] - total(eta))
     assert not explain(model).notes
     b = np.linspace(-3, 3, 601)
-    totals = (logsumexp(np.outer(x[STRATUM == k], b), axis=0) for k in range(40))
+    totals = (logsumexp(np.outer(x[k == STRATUM], b), axis=0) for k in range(40))
     height = x[cases].sum() * b - sum(totals) + norm.logpdf(b, 0, 2)
     assert_distribution(through_sample(model).posterior["b"], *exact_summary(b, height))
 

@@ -143,7 +143,9 @@ def test_an_index_mends_too_many_dense_coefficients():
 
     def build(effects):
         with pm.Model() as model:
-            pm.Normal("y", effects(pm.Normal("b", shape=8100)), observed=np.ones(3000), sigma=75**0.5)
+            pm.Normal(
+                "y", effects(pm.Normal("b", shape=8100)), observed=np.ones(3000), sigma=75**0.5
+            )
         return model
 
     with pytest.raises(UnsupportedModelError, match="'y' has 8,100 dense .* index"):

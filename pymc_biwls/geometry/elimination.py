@@ -1,4 +1,4 @@
-"""Each effect's conditional under the working Gaussian, given the head and the effects before it."""
+"""Each effect's conditional under the working Gaussian, given the head and earlier effects."""
 
 from typing import NamedTuple
 

@@ -45,7 +45,11 @@ def ran_further(short: Batch, doubled: Batch) -> bool:
 def with_repeats(layout: Layout, metric: Metric, scheme: Scheme, draws: Batch) -> Scheme:
     """Take several transitions to a draw where one leaves the slowest coordinate correlated."""
     structure = layout.structure
-    doubt, wanted, least = np.full(structure.size, largest_noise(draws.coordinates)), _CORRELATION, 1
+    doubt, wanted, least = (
+        np.full(structure.size, largest_noise(draws.coordinates)),
+        _CORRELATION,
+        1,
+    )
     doubt[structure.head] = largest_noise(draws.coordinates[:, structure.head])
     if structure.has_scales or scheme.fineness > _SKEWED:
         slow = [*coordinates_in(structure.blocks, structure.priors.other_terms), *structure.drivers]

@@ -72,7 +72,7 @@ def summing(function: Callable) -> Callable:
 
 @intrinsic
 def call(typing_context: Any, handle: Any, order: Any) -> tuple:
-    """Chain a bound routine from compiled code."""
+    """Run a bound routine from compiled code."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         table = builder.inttoptr(arguments[0], ir.IntType(64).as_pointer())

@@ -6,6 +6,7 @@ rewriting, so a refit neither compiles nor rewrites.
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -20,7 +21,8 @@ from pytensor.graph.replace import clone_replace
 from pytensor.graph.traversal import toposort
 
 from pymc_biwls.compat import define, jit_graph, ops, ready_for_gradient
-from pymc_biwls.evaluation import evaluate
+from pymc_biwls.evaluation import evaluate, stabilised
+from pymc_biwls.native.elementwise import NotElementwise, element_loop, is_long, one_element
 from pymc_biwls.native.routine import Routine, source_digest
 
 # Stabilising rewrites match on these numbers, so they stay in the graph.
@@ -37,7 +39,7 @@ class UserCode:
         variables = [*sampled.values(), *given.values()]
         replacements = {variable: variable.type() for variable in variables}
         self.inputs = list(replacements.values())
-        self.sampled = self.inputs[: len(sampled)]
+        self._sampled = len(sampled)
         self.data: list[np.ndarray] = []
         fixed = _fixed_parts(output, variables)
         for variable, value in zip(fixed, evaluate(fixed), strict=True):
@@ -54,54 +56,64 @@ class UserCode:
 
     def bind_value(self, arguments: Sequence[np.ndarray], result: np.ndarray) -> Routine:
         """A routine that adds the output to `result`."""
-        build = partial(self._compile, lambda output: ([], [output]))
+        build = partial(self._compile, has_value=True)
         return Routine("value", self.key, build, [*arguments, *self.data, result])
 
     def bind_gradient(
         self, arguments: Sequence[np.ndarray], gradients: Sequence[np.ndarray], total: np.ndarray
     ) -> Routine:
         """A routine that adds a scalar output to `total` and its gradient to `gradients`."""
-        build = partial(self._compile, lambda output: ([], [output, *self._gradient(output)]))
+        build = partial(self._compile, has_value=True, has_gradient=True)
         return Routine("gradient", self.key, build, [*arguments, *self.data, total, *gradients])
 
     def bind_pullback(
         self, arguments: Sequence[np.ndarray], adjoint: np.ndarray, gradients: Sequence[np.ndarray]
     ) -> Routine:
         """A routine that adds `adjoint` times the output's Jacobian to `gradients`."""
-
-        def pull_back(output: Variable) -> tuple[list, list]:
-            weights = pt.dvector()
-            return [weights], self._gradient((weights * output.ravel()).sum())
-
-        build = partial(self._compile, pull_back)
+        build = partial(self._compile, has_value=False, has_gradient=True)
         return Routine("pullback", self.key, build, [*arguments, *self.data, adjoint, *gradients])
 
-    def _gradient(self, cost: Variable) -> list[Variable]:
-        """With zero for NaN, which would wall off a region whose density is fine."""
-        slopes = pytensor.grad(cost, self.sampled, disconnected_inputs="ignore")
-        return [pt.switch(pt.isnan(slope), 0, slope) for slope in slopes]
+    def _compile(self, has_value: bool, has_gradient: bool = False) -> Callable:
+        """Without the value, the gradient is that of the output times one more input."""
 
-    def _compile(self, derive: Callable[[Variable], tuple[list, list]]) -> Callable:
-        extra_inputs, outputs = derive(ready_for_gradient(self.output))
-        variables = [*self.inputs, *extra_inputs]
-        inputs = [f"input{i}" for i in range(len(variables))]
-        results = [f"result{i}" for i in range(len(outputs))]
-        # The sampler holds every coordinate in float64, whatever the model's own precision.
-        arguments = [
-            f"{name}.astype(np.float32)" if variable.dtype == "float32" else name
-            for name, variable in zip(inputs, variables, strict=True)
-        ]
-        # An error cannot cross a C call. As NaN it rejects the proposal, where it would be lost.
-        lines = [f"def run({', '.join(inputs + results)}):", "try:"]
-        lines += [f"    outputs = function({', '.join(arguments)})"]
-        lines += [
-            "except Exception:",
-            *(f"    {name}[:] = np.nan" for name in results),
-            "    return",
-        ]
-        lines += [f"add({name}, np.asarray(outputs[{i}]))" for i, name in enumerate(results)]
-        names = {"function": jit_graph(variables, outputs, False), "add": _add, "np": np}
-        return numba.njit(define("\n    ".join(lines), "run", names), no_cpython_wrapper=True)
+        def derived(
+            inputs: list[Variable], output: Variable, weights: Variable
+        ) -> tuple[list, list]:
+            cost = output = ready_for_gradient(output)
+            if not has_value:
+                cost = pt.dot(weights, output.ravel()) if weights.ndim else weights * output
+            sampled = inputs[: self._sampled * has_gradient]
+            slopes = pytensor.grad(cost, sampled, disconnected_inputs="ignore") if sampled else []
+            # A NaN would wall off a region whose density is fine.
+            slopes = [pt.switch(pt.isnan(slope), 0, slope) for slope in slopes]
+            return (inputs, [output, *slopes]) if has_value else ([*inputs, weights], slopes)
+
+        with suppress(NotElementwise):
+            inputs, outputs = derived(*one_element(self.inputs, self.output), pt.dscalar())
+            *flags, own = map(is_long, [*self.inputs, self.output])
+            results = zip(
+                stabilised(outputs, "specialize"), [own] * has_value + flags, strict=False
+            )
+            return element_loop(dict(zip(inputs, [*flags, own], strict=False)), list(results))
+        return _by_pytensor(*derived(self.inputs, self.output, pt.dvector()))
+
+
+def _by_pytensor(variables: list[Variable], outputs: list[Variable]) -> Callable:
+    """A function of the variables' arrays that adds to the outputs'."""
+    inputs = [f"input{i}" for i in range(len(variables))]
+    results = [f"result{i}" for i in range(len(outputs))]
+    # The sampler holds every coordinate in float64, whatever the model's own precision.
+    arguments = [
+        f"{name}.astype(np.float32)" if variable.dtype == "float32" else name
+        for name, variable in zip(inputs, variables, strict=True)
+    ]
+    # An error cannot cross a C call. As NaN it rejects the proposal, where it would be lost.
+    lines = [f"def run({', '.join(inputs + results)}):", "try:"]
+    lines += [f"    outputs = function({', '.join(arguments)})"]
+    lines += ["except Exception:", *(f"    {name}[:] = np.nan" for name in results), "    return"]
+    lines += [f"add({name}, np.asarray(outputs[{i}]))" for i, name in enumerate(results)]
+    names = {"function": jit_graph(variables, outputs, False), "add": _add, "np": np}
+    return numba.njit(define("\n    ".join(lines), "run", names), no_cpython_wrapper=True)
 
 
 @numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True)

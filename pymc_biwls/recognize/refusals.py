@@ -72,9 +72,9 @@ def refuse_steps_and_waves(name: str, reader: LinearReader, parameters: list[Var
         return reader.is_sampled(variable) and reader.inspector.size(variable) > 1
 
     for variable in ancestors(parameters):
-        if operation(variable) in ops.WAVES and varies_by_row(variable):
-            if not _is_phase(reader, variable.owner.inputs[0]):
-                raise _passing_through(name, operation(variable), _PEAKED)
+        is_wave = operation(variable) in ops.WAVES and varies_by_row(variable)
+        if is_wave and not _is_phase(reader, variable.owner.inputs[0]):
+            raise _passing_through(name, operation(variable), _PEAKED)
         for position, operand in enumerate(variable.owner.inputs if variable.owner else ()):
             if operation(operand) in ops.COMPARISONS and varies_by_row(operand):
                 is_choice = operation(variable) is ops.Switch and position == 0
