@@ -16,7 +16,7 @@ from pymc_biwls.mcmc.batch import Batch
 from pymc_biwls.mcmc.held import HeldWalk
 from pymc_biwls.mcmc.hopping import HoppingWalk
 from pymc_biwls.mcmc.textbook import TextbookWalk
-from pymc_biwls.mcmc.warmup import Adaptation, WarmUp
+from pymc_biwls.mcmc.warmup import WarmUp
 from pymc_biwls.native.routine import Halt
 from pymc_biwls.posterior import PointType, Posterior, Proposal, log
 
@@ -80,7 +80,7 @@ class Chain:
             advance = partial(hopping.advance_within, number) if hopping else walk.advance
             if hopping and number != hopping.present:
                 walk.move_to(self._modes[number].coordinates)
-            state = Adaptation(walk.whitened.metric)
+            state = warm_up.begin(walk.whitened.metric)
             walk.use(state.metric, state.scheme)
             while state.wanted:
                 batch = advance(state.wanted)

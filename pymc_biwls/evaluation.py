@@ -22,8 +22,6 @@ from pytensor.tensor.elemwise import CAReduce, Elemwise
 
 from pymc_biwls.compat import ops, stored_value
 
-_MOST_OPERANDS = 31  # of one NumPy call
-
 # The linker would loop over these in Python, at a hundred times NumPy's cost for each number.
 _WHOLE_ARRAY_FORMS: dict[type, Callable[..., Variable]] = {
     ops.Softplus: lambda x: pt.maximum(x, 0) + pt.log1p(pt.exp(-abs(x))),
@@ -88,10 +86,10 @@ def stabilised(outputs: Sequence[Variable], *more_stages: str) -> list[Variable]
 
 
 def runnable(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
-    """A copy of `node`, respelled if it is one of the two that the Python linker cannot run."""
+    """A copy of `node`, respelled if it is one of the two that the Python linker cannot give to NumPy."""
     if isinstance(node.op, CAReduce) and not inputs[0].ndim:
         return [inputs[0].astype(node.out.dtype)]
-    if operation(node.outputs[0]) in (ops.Add, ops.Mul) and len(inputs) > _MOST_OPERANDS:
+    if operation(node.outputs[0]) in (ops.Add, ops.Mul) and len(inputs) > 2:
         return [reduce(node.op, (x.astype(node.out.dtype) for x in inputs))]
     return copied(node, inputs)
 

@@ -10,7 +10,7 @@ import scipy.sparse as sp
 from scipy.linalg import lapack
 from scipy.sparse.linalg import spsolve_triangular
 
-from pymc_biwls.sparse_cholesky import Cholesky, conjugate_gradients
+from pymc_biwls.sparse_cholesky import Cholesky, Sparse, conjugate_gradients, for_routines
 
 Matrix = Any
 """A NumPy array or a SciPy CSR array."""
@@ -29,6 +29,20 @@ def is_small(rows: int, columns: int) -> bool:
 
 def dense(matrix: Matrix) -> np.ndarray:
     return matrix if isinstance(matrix, np.ndarray) else matrix.toarray()
+
+
+def finite(array: np.ndarray) -> np.ndarray:
+    """A copy, with zero for every entry that is not."""
+    return np.where(np.isfinite(array), array, 0.0)
+
+
+def lower_entries(matrix: Matrix) -> Sparse:
+    """Those below the diagonal. On a small matrix SciPy's way costs more than factoring it."""
+    if sp.issparse(matrix):
+        return for_routines(sp.tril(matrix, k=-1, format="csr"))
+    rows, columns = np.nonzero((matrix != 0) & np.tri(len(matrix), k=-1, dtype=bool))
+    start = rows.searchsorted(np.arange(len(matrix) + 1))
+    return Sparse(start.astype(np.uint64), columns.astype(np.uint32), matrix[rows, columns])
 
 
 def compact(matrix: Matrix) -> Matrix:

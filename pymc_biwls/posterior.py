@@ -21,7 +21,10 @@ from pymc_biwls.explanation import split_line, summary_line
 from pymc_biwls.geometry.bounded_rows import with_bounded_rows
 from pymc_biwls.geometry.curvature import Curvature
 from pymc_biwls.geometry.mode import Mode
+from pymc_biwls.geometry.rates import with_rates
 from pymc_biwls.geometry.search import find_modes, with_start
+from pymc_biwls.geometry.skew import with_warp
+from pymc_biwls.matrices import finite
 from pymc_biwls.recognize.data_watch import DataWatch
 from pymc_biwls.recognize.reader import recognize
 
@@ -81,11 +84,13 @@ class Posterior:
             with one_blas_thread(), ThreadPoolExecutor(os.cpu_count()) as helpers:
                 density = Density(self.layout, self.coordinates.given_values(point), helpers)
                 began = time.perf_counter()
-                self.modes = self._search(Curvature(density), point)
+                self.modes = self._search(curvature := Curvature(density), point)
                 self.search_seconds = time.perf_counter() - began
                 check(self.graph, self.coordinates, density, self.modes, self._starts(point))
                 began = time.perf_counter()
                 self._split_tall_data(density)
+                if with_effects and not self.coordinates.given:
+                    self.modes = [with_warp(density, with_rates(curvature, x)) for x in self.modes]
                 self.search_seconds += time.perf_counter() - began
 
     def _split_tall_data(self, density: Density) -> None:
@@ -118,6 +123,6 @@ class Posterior:
             ) from None
 
     def _starts(self, point: PointType) -> list[np.ndarray]:
-        start = np.nan_to_num(self.coordinates.from_point(point), posinf=0, neginf=0)
+        start = finite(self.coordinates.from_point(point))
         jitter = np.random.default_rng(0).uniform(-1, 1, len(start))
         return [start, np.zeros_like(start), start + jitter, np.ones_like(start)]

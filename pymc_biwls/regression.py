@@ -68,8 +68,8 @@ class Likelihood(NamedTuple):
 
 class Priors(NamedTuple):
     mean: np.ndarray
-    precision: csr_array
-    """Of a Normal over the coordinates; zero where one has another prior, or none."""
+    precision: np.ndarray
+    """Of each coordinate's Normal; zero where it has another prior, or none."""
     other_terms: list[Piece]
     """Every other term of the log density that depends on the coordinates."""
     has_unknown_shape: bool

@@ -65,6 +65,10 @@ class Results:
         with_transformed = self._converter.include_transformed
         names = get_default_varnames([x.name for x in variables], with_transformed)
         self._variables = [x for x in variables if x.name in names]
+        derived = {variable.name for variable in self._model.deterministics}
+        self._free = self._computer([x for x in self._variables if x.name not in derived], False)
+        self._derived = [x for x in self._variables if x.name in derived]
+        self._all_derived = self._computer(self._derived, True)
 
     def record(self, draws: int) -> ChainRecord:
         return ChainRecord(self._source.layout.structure.size, self._first, self._tune + draws)
@@ -78,29 +82,35 @@ class Results:
         return {"posterior": self._posterior(chains), "sample_stats": stats}
 
     def _posterior(self, chains: list[np.ndarray]) -> dict[str, np.ndarray]:
-        names = {variable.name for variable in self._model.deterministics}
-        derived = [x for x in self._variables if x.name in names]
-        posterior = self._evaluated([x for x in self._variables if x not in derived], chains, False)
+        posterior = self._free(chains)
         with keeping_the_draws("compute the Deterministics"):
             try:
-                posterior |= self._evaluated(derived, chains, True)
+                posterior |= self._all_derived(chains)
             except Exception:
-                for variable in derived:
+                for variable in self._derived:
                     with keeping_the_draws(f"compute the Deterministic '{variable.name}'"):
-                        posterior |= self._evaluated([variable], chains, True)
+                        posterior |= self._computer([variable], True)(chains)
         return {x.name: posterior[x.name] for x in self._variables if x.name in posterior}
 
-    def _evaluated(
-        self, variables: list[Variable], chains: list[np.ndarray], is_derived: bool
-    ) -> dict[str, np.ndarray]:
+    def _computer(self, variables: list[Variable], is_derived: bool) -> Callable[[list], dict]:
         """Many draws at a time or, where PyTensor cannot do that, just as `pm.sample` does it."""
-        if not variables:
-            return {}
+        batched = None
         with suppress(Exception):
             inputs, outputs = self._source.graph.as_tensors(variables)
-            if ops.Scan not in map(operation, ancestors(outputs)):  # far too slow in Python
+            if variables and ops.Scan not in map(operation, ancestors(outputs)):  # slow in Python
                 batched = BatchEvaluator(inputs, [], outputs, stabilise=is_derived)
-                return self._collected(variables, chains, batched, is_derived)
+
+        def compute(chains: list[np.ndarray]) -> dict[str, np.ndarray]:
+            if batched:
+                with suppress(Exception):
+                    return self._collected(variables, chains, batched, is_derived)
+            return self._one_by_one(variables, chains, is_derived) if variables else {}
+
+        return compute
+
+    def _one_by_one(
+        self, variables: list[Variable], chains: list[np.ndarray], is_derived: bool
+    ) -> dict[str, np.ndarray]:
         inputs = self._model.value_vars
         single = self._model.compile_fn(
             variables, inputs=inputs, point_fn=False, on_unused_input="ignore"

@@ -33,11 +33,16 @@ def transport(posterior: Posterior, metric: Metric, u: Variable) -> tuple[Variab
     structure = posterior.layout.structure
     head, effects, count = structure.head, structure.effects, len(structure.effects.coordinate)
     x = pt.zeros(structure.size)[head].set(metric.offset + metric.root.matrix @ u[: len(head)])
+    log_head_jacobian = pt.constant(metric.root.log_determinant)
+    for j, (level, slope, bend, knee, width) in zip(*metric.warp, strict=True):
+        d = x[j] - knee
+        x = x[j].set(warped := level + slope * d + bend * pt.sqrt(d**2 + width**2))
+        log_head_jacobian += pt.log(pt.grad(warped, d))
     local, first = structure.local_scales, structure.size - count
     if len(local):
         x = x[local].set(metric.local.offset + metric.local.sds * u[len(head) : first])
     if (held := metric.conditionals) is None:
-        return x, pt.constant(metric.root.log_determinant)
+        return x, log_head_jacobian
 
     values = _values(posterior, x)
     if isinstance(held, FieldMap | DenseMap):
@@ -47,22 +52,22 @@ def transport(posterior: Posterior, metric: Metric, u: Variable) -> tuple[Variab
             else _dense_field(held, values, x)
         )
         z, log_jacobian = _coloured(u[first:], *field)
-        return x[held.coordinate.astype(int)].set(z), metric.root.log_determinant + log_jacobian
+        return x[held.coordinate.astype(int)].set(z), log_head_jacobian + log_jacobian
     sigma, owners = values[effects.scale], np.repeat(range(count), np.diff(effects.link_start))
     links = pt.zeros((count, structure.size))[owners, effects.link_source]
     links = links.set(values[effects.link_scale])[:, effects.coordinate]
     coupling = sp.csr_array(held.coupling[::-1], shape=(count, count)).toarray()
     coupling += np.tril(np.matmul(held.loadings[:, 1], held.loadings[:, 0].T, dtype=float), -1)
-    deviation = (x[head] - held.head_centre)[: held.head_coupling.shape[1]]
-
+    deviation = x[head] - held.head_centre
+    boost = pt.exp(pt.dot(deviation[held.follows], held.rates.reshape(-1, count)))
     # The pull on each effect is `pull` less `coupled @ z`.
     pull = held.pull + held.weight * held.centre + coupling @ held.centre
-    pull -= held.head_coupling @ deviation
-    coupled = held.weight[:, None] * links + coupling @ (pt.diag(sigma) + links)
-    precision = held.prior_precision + sigma**2 * held.weight
+    pull = boost * (pull - pt.dot(deviation[: len(held.head_coupling)], held.head_coupling))
+    coupled = boost[:, None] * (held.weight[:, None] * links + coupling @ (pt.diag(sigma) + links))
+    precision = held.prior_precision + sigma**2 * held.weight * boost
     right = sigma * pull + held.prior_precision * held.prior_mean + precision**0.5 * u[first:]
     z = pt.linalg.solve_triangular(pt.diag(precision) + sigma[:, None] * coupled, right, lower=True)
-    return x[effects.coordinate].set(z), metric.root.log_determinant - pt.log(precision).sum() / 2
+    return x[effects.coordinate].set(z), log_head_jacobian - pt.log(precision).sum() / 2
 
 
 def _sparse_field(held: FieldMap, values: Variable, x: Variable) -> tuple:

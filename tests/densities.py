@@ -44,7 +44,7 @@ def interpreted(model):
         values[effects.coordinate] *= values[effects.scale]
         owners = np.repeat(effects.coordinate, np.diff(effects.link_start))
         np.add.at(values, owners, values[effects.link_scale] * x[effects.link_source])
-        normal = -0.5 * (x - priors.mean) @ priors.precision @ (x - priors.mean)
+        normal = -0.5 * priors.precision @ (x - priors.mean) ** 2
         return normal + sum(row(mixing @ values) for row in rows) + sum(term(x) for term in terms)
 
     return graph, coordinates, log_density

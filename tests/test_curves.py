@@ -126,6 +126,14 @@ def test_a_phase_is_taken_and_a_frequency_is_not():
         BIWLSMetropolis(model=build(lambda b: DOSE * b))
 
 
+@pytest.mark.parametrize("shift", [0, 1])
+def test_a_broken_stick_is_taken_unless_it_has_a_gap(shift):
+    with pm.Model() as model:
+        x, knot, b = pm.Data("x", X[:, 1]), pm.Normal("knot"), pm.Normal("b", shape=2)
+        pm.Normal("y", pt.switch(x < knot, b[0], b[1]) * (x - knot + shift), observed=X[:, 2])
+    assert explain(model).variables["taken"].all() == (shift == 0)
+
+
 def test_a_wide_design_has_its_exact_posterior():
     design = np.random.default_rng(0).standard_normal((20, 9000))
     with pm.Model() as model:

@@ -146,7 +146,7 @@ def _within_cap(cap: float, count: int) -> Iterator[None]:
 
 def _plain_logistic(model: pm.Model) -> Any:
     layout = BIWLSMetropolis(model=model).posterior.layout
-    family, has_normals = layout.parts[0].family, layout.structure.priors.precision.diagonal().all()
+    family, has_normals = layout.parts[0].family, layout.structure.priors.precision.all()
     is_plain = len(model.basic_RVs) == 2 and has_normals and not model.potentials
     if (family.name, family.link) != ("Bernoulli", "logit") or not is_plain:
         raise NotApplicable
@@ -197,7 +197,7 @@ def _polya_gamma(model: pm.Model, settings: Settings, seed: int) -> Outcome:
 
     layout, burn_in = _plain_logistic(model), 100
     structure, design = layout.structure, layout.parts[0].design.stored()
-    prior_precision = structure.priors.precision.toarray()
+    prior_precision = np.diag(structure.priors.precision)
     if layout.mixing[:, [structure.size]].nnz:
         raise NotApplicable
     columns = np.hstack([design.dense.matrix()[:, : design.rows].T, design.sparse[0].toarray()])

@@ -1,9 +1,11 @@
-"""All that the package uses of PyMC, PyTensor, Numba and Bambi beyond their documented names."""
+"""All that the package uses of its libraries beyond their documented names."""
 
 # ruff: noqa: F401
+import ctypes
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import pymc as pm
 import pytensor
 from pymc.backends.arviz import DataTreeConverter
@@ -48,6 +50,11 @@ LOCATION_SCALE = _names(pm.StudentT, pm.Laplace, pm.Cauchy, pm.Logistic)
 def reference_counts(are_needed: bool) -> dict[str, bool]:
     """Numba's option for its reference counting, without which short calls are much faster."""
     return {"_nrt": are_needed}
+
+
+def address_of(array: np.ndarray) -> int:
+    """As C's `PyArray_DATA` reads it, which is far quicker than `array.ctypes.data`."""
+    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
 
 
 def define(source: str, name: str, names: dict[str, Any], key: str | None = None) -> Callable:

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from pymc_biwls.native.routine import bind, inlined, loop, number_at
+from pymc_biwls.native.routine import bind, loop, number_at
 
 BLOCK = 256
 """Rows in a block: with a few dozen columns, a block fits the first-level cache."""
@@ -76,7 +76,7 @@ class BorrowedColumns:
         return np.array(places, dtype=np.int64).reshape(-1, 3)
 
 
-@inlined
+@loop
 def _entry(table: np.ndarray, column: int, row: int) -> float:
     address, kind = table[column, 0] + row * table[column, 1], table[column, 2]
     if kind == 0:

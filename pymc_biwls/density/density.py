@@ -13,7 +13,7 @@ from pymc_biwls.density.layout import Layout, Part
 from pymc_biwls.density.leaves import Leaves
 from pymc_biwls.density.row_pass import bind_pass
 from pymc_biwls.families.expansion import weight_pairs
-from pymc_biwls.matrices import Matrix, Squared, block_diagonal, compact
+from pymc_biwls.matrices import Matrix, Squared, block_diagonal, compact, finite
 from pymc_biwls.native.routine import VALUE, WEIGHTS, Halt, InParallel, bind, in_order
 
 _SHARD_WORK = 2_000_000  # half a millisecond, against a tenth of that to wake a thread
@@ -61,7 +61,7 @@ class Density:
             self._weights.append(weights)
         pieces = zip(layout.term_code, map(self.leaves.views, priors.other_terms), strict=True)
         other_terms = [code.bind_gradient(*views, tape.log_f) for code, views in pieces]
-        there, back, precision = layout.operators
+        there, back = layout.operators
         self._to_multipliers = [
             bind(stages.scale_effects, effects, tape),
             bind(stages.sparse_product, there, tape.values, multipliers),
@@ -72,7 +72,7 @@ class Density:
                 *passes,
                 bind(stages.sparse_product, back, self._scores, tape.adjoint),
                 bind(stages.scale_effects_back, effects, tape),
-                bind(stages.normal_prior, priors.mean, precision, tape),
+                bind(stages.normal_prior, priors.mean, priors.precision, tape),
                 *other_terms,
             ]
         )
@@ -146,7 +146,7 @@ class Density:
         """Of the terms that are neither likelihoods nor the Normal prior."""
         self._tape.coordinates[:] = coordinates
         self._other_terms(work=0)
-        return np.nan_to_num(self._tape.gradient, posinf=0, neginf=0)
+        return finite(self._tape.gradient)
 
     def working_model(self, points: Sequence[np.ndarray] | np.ndarray) -> WorkingModel:
         """The last is kept if it took a pass over tall data, and no other step can change it."""

@@ -1,7 +1,7 @@
 """The columns of a likelihood's predictors, laid out for a pass that stays in cache."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -118,7 +118,7 @@ class Design:
         part.rows = rows.stop - rows.start if isinstance(rows, slice) else len(rows)
         part.sparse, part.model_rows = self.sparse, self.model_rows
         if isinstance(rows, np.ndarray) or part.rows < self.rows:
-            part.sparse = [matrix[rows] for matrix in self.sparse]
+            part.sparse = [x[rows] if x.shape[1] else _no_columns(part.rows) for x in self.sparse]
             part.model_rows = round(part.outcomes.blocks[:, 0].sum())
         return part
 
@@ -231,6 +231,11 @@ class Design:
             else:
                 total += columns.matrix(self._span(k), weight) @ columns.matrix(self._span(m)).T
         return total
+
+
+@lru_cache(maxsize=4)
+def _no_columns(rows: int) -> sp.csr_array:
+    return sp.csr_array((rows, 0))
 
 
 def _distinct_rows(

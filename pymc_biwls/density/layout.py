@@ -74,8 +74,8 @@ class Layout(NamedTuple):
     parts: list[Part]
     mixing: sp.csr_array
     """From the values to the multipliers of all designs' columns, in their order."""
-    operators: tuple[Sparse, Sparse, Sparse]
-    """For routines: `mixing`, its transpose, and the Normal prior's precision."""
+    operators: tuple[Sparse, Sparse]
+    """For routines: `mixing` and its transpose."""
     fields: FieldLayout | None
     leaf_code: list[UserCode]
     term_code: list[UserCode]
@@ -151,8 +151,8 @@ def lay_out(regression: Regression, with_effects: bool = True) -> Layout:
         raise too_wide(name, len(structure.head), MAX_DENSE_COEFFICIENTS)
     leaves, terms = [leaf for leaf, _ in structure.leaves], structure.priors.other_terms
     code = ([UserCode(*piece) for piece in pieces] for pieces in (leaves, terms))
-    there, back, prior = map(for_routines, (mixing, mixing.T.tocsr(), structure.priors.precision))
-    return Layout(structure, parts, mixing, (there, back, prior), fields, *code, has_few_rows)
+    operators = for_routines(mixing), for_routines(mixing.T.tocsr())
+    return Layout(structure, parts, mixing, operators, fields, *code, has_few_rows)
 
 
 def is_long(rows: int, columns: int) -> bool:

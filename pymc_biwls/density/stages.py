@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_biwls.native.routine import inlined, loop, summing
+from pymc_biwls.native.routine import loop, summing
 from pymc_biwls.regression import Effects
 from pymc_biwls.sparse_cholesky import Sparse
 
@@ -59,7 +59,7 @@ def multiply_back(products: np.ndarray, tape: Tape) -> None:
         tape.gradient[j] += tape.adjoint[j]
 
 
-@inlined
+@loop
 def linked(effects: Effects, tape: Tape, i: int) -> float:
     """The part of effect i's coefficient that comes from earlier effects."""
     total = 0.0
@@ -68,7 +68,7 @@ def linked(effects: Effects, tape: Tape, i: int) -> float:
     return total
 
 
-@inlined
+@loop
 def linked_back(effects: Effects, tape: Tape, i: int, slope: float) -> None:
     for k in range(effects.link_start[i], effects.link_start[i + 1]):
         tape.adjoint[effects.link_scale[k]] += slope * tape.coordinates[effects.link_source[k]]
@@ -125,14 +125,11 @@ def add_quadratic(
         log_f[0] += (multipliers[j] - light.centre[j]) * (light.scores[j] - 0.5 * pull)
 
 
-@loop
-def normal_prior(mean: np.ndarray, precision: Sparse, tape: Tape) -> None:
+@summing
+def normal_prior(mean: np.ndarray, precision: np.ndarray, tape: Tape) -> None:
     total = 0.0
     for j in range(len(mean)):
-        slope = 0.0
-        for k in range(precision.start[j], precision.start[j + 1]):
-            other = precision.column[k]
-            slope += precision.entry[k] * (mean[other] - tape.coordinates[other])
-        tape.gradient[j] += slope
-        total += slope * (mean[j] - tape.coordinates[j])
+        gap = mean[j] - tape.coordinates[j]
+        tape.gradient[j] += precision[j] * gap
+        total += precision[j] * gap * gap
     tape.log_f[0] -= 0.5 * total

@@ -5,7 +5,7 @@ import scipy.linalg
 import scipy.sparse as sp
 
 from pymc_biwls.density.density import Density, WorkingModel
-from pymc_biwls.matrices import Matrix, compact, dense, diagonal
+from pymc_biwls.matrices import Matrix, compact, dense, diagonal, finite
 from pymc_biwls.regression import coordinates_in
 
 _TOO_LONG = 1.5  # a squared step in prior sds; under 2, which a Cauchy gives from any distance
@@ -23,8 +23,6 @@ class Curvature:
         self._driver_places = diagonal(np.ones(len(head)))[
             head.searchsorted(self.structure.drivers)
         ]
-        prior = compact(self.structure.priors.precision)
-        self._head_prior, self._effect_prior = (compact(prior[x][:, x]) for x in (head, effects))
         has_term = np.zeros(self.structure.size, dtype=bool)
         has_term[coordinates_in(self.structure.blocks, self.structure.priors.other_terms)] = True
         self._head_with_terms = has_term[head].nonzero()[0]
@@ -42,7 +40,7 @@ class Curvature:
             with np.errstate(all="ignore"):
                 slopes[:, column] = (ahead - behind) / (2 * step)
         slopes[: self.structure.size] = 0
-        return np.nan_to_num(slopes, posinf=0, neginf=0)
+        return finite(slopes)
 
     def head_mixing(self, value_jacobian: np.ndarray) -> Matrix:
         """(columns, head): the slopes of the columns' multipliers."""
@@ -61,7 +59,8 @@ class Curvature:
 
         Secants over about one posterior sd give a kink, such as the Laplace's, a useful value.
         """
-        precision, active = dense(self._head_prior.copy()), self._head_with_terms
+        precision = np.diag(self.structure.priors.precision[self.structure.head])
+        active = self._head_with_terms
         if not len(active):
             return precision
         members = self.structure.head[active]
@@ -80,17 +79,18 @@ class Curvature:
         precision[np.ix_(active, active)] += secants
         return precision
 
-    def effect_prior(self, coordinates: np.ndarray) -> tuple[Matrix, np.ndarray]:
+    def effect_prior(self, coordinates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The precision and mean of a Normal that stands in for the effects' prior."""
-        effects, precision = self.structure.effects.coordinate, self._effect_prior
-        added, unknown = np.zeros(len(effects)), precision.diagonal() == 0
+        effects = self.structure.effects.coordinate
+        precision = self.structure.priors.precision[effects]
+        added, unknown = np.zeros(len(effects)), precision == 0
         if (members := effects[unknown & self._effects_with_terms]).size:
             # The slope at ±1, over that distance: positive for any prior with one peak near zero
             centred = coordinates.copy()
             centred[members] = 0
             added[unknown & self._effects_with_terms] = self._secant(centred, members, 1.0)[members]
         added = np.maximum(abs(added), 0 if self.structure.fields else 1e-12) * unknown
-        return precision + diagonal(added), self.structure.priors.mean[effects]
+        return precision + added, self.structure.priors.mean[effects]
 
     def _secant_over_one_sd(self, coordinates: np.ndarray, moved: int, known: float) -> np.ndarray:
         """The sd depends on the secant itself, so a narrow prior is closed in on."""

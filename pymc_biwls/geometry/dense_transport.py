@@ -19,8 +19,8 @@ from numba.extending import get_cython_function_address, intrinsic
 
 from pymc_biwls.density.leaves import Leaves
 from pymc_biwls.density.stages import Tape
-from pymc_biwls.geometry.field_transport import add, dot
 from pymc_biwls.native.routine import Routine, bind, loop
+from pymc_biwls.native.vector_math import add, dot
 from pymc_biwls.regression import Entries
 
 _FUNCTIONS = "blas dtrmm", "blas dtrsm", "blas dgemm", "lapack dpotrf"

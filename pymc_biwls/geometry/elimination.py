@@ -7,12 +7,21 @@ import scipy.sparse as sp
 
 from pymc_biwls.density.density import WorkingModel
 from pymc_biwls.geometry.curvature import Curvature
-from pymc_biwls.geometry.field_transport import add, dot
 from pymc_biwls.geometry.transport import Conditionals
-from pymc_biwls.matrices import DenseFactor, Matrix, Squared, compact, dense, diagonal, factor_of
+from pymc_biwls.matrices import (
+    DenseFactor,
+    Matrix,
+    Squared,
+    compact,
+    dense,
+    diagonal,
+    factor_of,
+    lower_entries,
+)
 from pymc_biwls.native.routine import bind, loop
+from pymc_biwls.native.vector_math import add, dot
 from pymc_biwls.regression import FEW_LINKS, Structure
-from pymc_biwls.sparse_cholesky import for_routines
+from pymc_biwls.sparse_cholesky import Sparse, for_routines
 
 _WEAKEST = 1e-4  # a scale is held no smaller than this many of its effect's data sds
 
@@ -23,7 +32,7 @@ class _Factored(NamedTuple):
     shifts: np.ndarray
     weight: np.ndarray
     head_coupling: np.ndarray
-    coupling: sp.csr_array
+    coupling: Sparse
     loadings: np.ndarray
 
 
@@ -35,19 +44,19 @@ def eliminate(
     effects, gram = structure.effects, model.gram
     data = gram.between(mixing) if isinstance(gram, Squared) else compact(mixing.T @ gram @ mixing)
     prior, prior_mean = curvature.effect_prior(model.coordinates)
-    least = _WEAKEST * np.sqrt(prior.diagonal() / np.maximum(data.diagonal(), 1e-8))
+    least = _WEAKEST * np.sqrt(prior / np.maximum(data.diagonal(), 1e-8))
     scale = model.values[effects.scale]
     scale = np.where(np.abs(scale) > least, scale, least)
     standardise = _standardiser(structure, model.values, scale)
 
-    coefficients, own = model.values[effects.coordinate], prior.diagonal() / scale
-    prior_slope = standardise.T @ (prior @ (prior_mean - standardise @ coefficients))
+    coefficients, own = model.values[effects.coordinate], prior / scale
+    prior_slope = standardise.T @ (prior * (prior_mean - standardise @ coefficients))
     coupled = dense(mixing.T @ (gram @ head_mixing))
     right = np.column_stack([mixing.T @ model.scores + prior_slope, coupled])
     if isinstance(gram, Squared):
         found = _by_low_rank(data.root, own / scale, gram.between(head_mixing).root, right)
     else:
-        precision = data + standardise.T @ (prior @ standardise)
+        precision = data + standardise.T @ (standardise * prior[:, None])
         found = _by_cholesky(precision, standardise * own[:, None], right)
     centre, weight = coefficients + found.shifts[:, 0], found.weight
     last_coupled = max(np.flatnonzero(found.head_coupling.any(axis=0)), default=-1)
@@ -57,14 +66,14 @@ def eliminate(
         centre=centre,
         weight=weight,
         pull=own * (standardise @ centre - prior_mean),
-        prior_precision=prior.diagonal().copy(),
+        prior_precision=prior,
         prior_mean=prior_mean,
-        head_coupling=np.ascontiguousarray(found.head_coupling[:, : last_coupled + 1]),
-        coupling=for_routines(found.coupling),
+        head_coupling=np.ascontiguousarray(found.head_coupling.T[: last_coupled + 1]),
+        coupling=found.coupling,
         loadings=found.loadings,
     )
 
-    marginal_weight = weight / (prior.diagonal() + scale**2 * weight)
+    marginal_weight = weight / (prior + scale**2 * weight)
     information = np.bincount(effects.scale, 2 * (scale * marginal_weight) ** 2, len(model.values))
     link_weight = np.repeat(marginal_weight, np.diff(effects.link_start))
     information += np.bincount(effects.link_scale, link_weight, len(model.values))
@@ -81,7 +90,7 @@ def _by_cholesky(precision: Matrix, own_prior: Matrix, right: np.ndarray) -> _Fa
         shifts=factor.solve(solved),
         weight=np.maximum(rows.diagonal(), 0),
         head_coupling=pivots * solved[:, 1:],
-        coupling=sp.tril(sp.coo_array(rows), k=-1, format="csr"),
+        coupling=lower_entries(rows),
         loadings=np.zeros((len(right), 2, 0), dtype=np.float32),
     )
 
@@ -99,7 +108,7 @@ def _by_low_rank(
         shifts=alone - root.T @ (noise @ (root @ alone)) / prior[:, None],
         weight=weight,
         head_coupling=loadings[:, 1] @ head_root[is_used],
-        coupling=sp.csr_array((len(prior), len(prior))),
+        coupling=for_routines(sp.csr_array((len(prior), len(prior)))),
         loadings=loadings.astype(np.float32),
     )
 

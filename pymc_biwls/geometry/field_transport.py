@@ -18,6 +18,7 @@ import numpy as np
 from pymc_biwls.density.leaves import Leaves
 from pymc_biwls.density.stages import Tape
 from pymc_biwls.native.routine import Routine, bind, loop, summing
+from pymc_biwls.native.vector_math import add, dot
 from pymc_biwls.sparse_cholesky import LEAST_PIVOT, NEXT, Sparse, solve_lower, solve_upper
 
 
@@ -85,20 +86,6 @@ class Work(NamedTuple):
     stretches: np.ndarray
     """√(1 + q'q)"""
     overlaps: np.ndarray
-
-
-@summing
-def dot(x: np.ndarray, y: np.ndarray) -> float:
-    total = 0.0
-    for i in range(len(x)):
-        total += x[i] * y[i]
-    return total
-
-
-@loop
-def add(x: np.ndarray, multiple: float, y: np.ndarray) -> None:
-    for i in range(len(x)):
-        x[i] += multiple * y[i]
 
 
 @loop

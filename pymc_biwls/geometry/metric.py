@@ -8,6 +8,7 @@ from scipy.linalg import lapack
 from pymc_biwls.geometry.dense_transport import DenseMap
 from pymc_biwls.geometry.field_transport import FieldMap
 from pymc_biwls.geometry.transport import Conditionals
+from pymc_biwls.geometry.warp import Warp
 from pymc_biwls.matrices import DenseFactor, Factor
 
 EffectMap = Conditionals | FieldMap | DenseMap
@@ -30,12 +31,13 @@ class Diagonal(NamedTuple):
 
 
 class Metric(NamedTuple):
-    """The head is `offset + root @ u`."""
+    """The head is `offset + root @ u` before the `warp`, which the methods here leave aside."""
 
     offset: np.ndarray
     root: Factor
     conditionals: EffectMap | None
     local: Diagonal = Diagonal()
+    warp: Warp = Warp()
 
     @property
     def sds(self) -> np.ndarray:
@@ -45,7 +47,14 @@ class Metric(NamedTuple):
         """u for head coordinates, which lie along the last axis."""
         return self.root.solve((head - self.offset).T).T
 
-    def moved(self, centre: np.ndarray, covariance: np.ndarray | None = None) -> Metric:
+    def in_place_of(self, old: "Metric") -> "Metric":
+        """With what was measured once, at the mode."""
+        held = self.conditionals
+        if isinstance(held, Conditionals) and isinstance(old.conditionals, Conditionals):
+            held = held._replace(follows=old.conditionals.follows, rates=old.conditionals.rates)
+        return self._replace(conditionals=held, warp=old.warp)
+
+    def moved(self, centre: np.ndarray, covariance: np.ndarray | None = None) -> "Metric":
         """The metric under which u of this centre and covariance would be standard."""
         metric = self._replace(offset=self.offset + self.root.colour(centre))
         if covariance is None:

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_biwls.density.stages import copy
-from pymc_biwls.geometry.field_transport import add, dot
 from pymc_biwls.geometry.whitening import Point, Whitened
 from pymc_biwls.native.routine import VALUE, bind, call, loop
+from pymc_biwls.native.vector_math import add, dot
 
 _MEMORY = 12  # steps
 _LEVEL = 1e-3  # the squared length of a gradient, in the metric, at which a summit is reached

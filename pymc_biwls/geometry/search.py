@@ -44,7 +44,8 @@ def find_modes(curvature: Curvature, firsts: Sequence[np.ndarray]) -> list[Mode]
     search = _Search(curvature, [first])
     with np.errstate(all="ignore"):
         with suppress(*_LOST):
-            search.climb_from(starts.with_other_dispersions(curvature, first))
+            for point in starts.with_other_dispersions(curvature, first):
+                search.leads_elsewhere(Whitened(curvature.density, first.metric), point)
         structure, parts = curvature.structure, curvature.density.layout.parts
         is_known = structure.is_linear and not structure.priors.has_unknown_shape
         if not is_known or any(part.is_unsure for part in parts):

@@ -24,7 +24,7 @@ _ROUGH_FIT = 60  # passes
 _PRIOR_GRID = np.sort(np.outer([-1, 1], np.geomspace(0.1, 1e9, 100)).ravel())  # in posterior sds
 
 
-def _local_scales(structure: Structure) -> np.ndarray:
+def local_scales(structure: Structure) -> np.ndarray:
     mask = np.zeros(structure.size, dtype=bool)
     mask[structure.drivers] = mask[structure.local_scales] = structure.has_scales
     return mask & (variable_sizes(structure.blocks) > _FEW_SCALES)
@@ -58,7 +58,8 @@ def with_other_dispersions(curvature: Curvature, mode: Mode) -> Iterator[np.ndar
             moved = mode.metric.whiten(fitted[curvature.structure.head])
             if moved @ moved > 1:
                 free = np.setdiff1d(curvature.structure.head, held)
-                yield climb(curvature, fitted, held=free, iterations=10).coordinates
+                whitened = Whitened(curvature.density, fit_metric(curvature, [fitted], free))
+                yield scouted(whitened, whitened.through(fitted), _ROUGH_FIT).coordinates
 
 
 def along_each_coordinate(curvature: Curvature, mode: Mode) -> tuple[list, list]:
@@ -70,7 +71,7 @@ def along_each_coordinate(curvature: Curvature, mode: Mode) -> tuple[list, list]
     structure, sds = curvature.structure, mode.metric.sds
     is_odd = structure.priors.is_odd[structure.head]
     is_scale = np.isin(structure.head, structure.drivers) & structure.has_scales
-    is_spared = _local_scales(structure) | structure.priors.is_periodic
+    is_spared = local_scales(structure) | structure.priors.is_periodic
     positions = np.flatnonzero((is_odd | is_scale) & ~is_spared[structure.head]).tolist()
     found, shoulders = [], []
     if not positions:
@@ -145,9 +146,9 @@ def scattered(
     density, structure, priors = curvature.density, curvature.structure, curvature.structure.priors
     parts, held = density.layout.parts, dispersions(curvature, mode)
     unsure, designs = [part.is_unsure for part in parts], [part.design for part in parts]
-    is_free = ~(_local_scales(structure) | priors.is_periodic)
+    is_free = ~(local_scales(structure) | priors.is_periodic)
     is_free[structure.effects.coordinate] = any(part.family.has_valleys for part in parts)
-    has_normal = (precision := priors.precision.diagonal()) > 0
+    has_normal = (precision := priors.precision) > 0
 
     def near_mode(point: np.ndarray) -> np.ndarray:
         point = np.where(is_free, point, mode.coordinates)

@@ -18,6 +18,7 @@ import numpy as np
 from pymc_biwls.density.leaves import Leaves
 from pymc_biwls.density.stages import Tape, linked, linked_back
 from pymc_biwls.native.routine import Routine, bind, loop, summing
+from pymc_biwls.native.vector_math import add, dot, exp, log
 from pymc_biwls.regression import Effects
 from pymc_biwls.sparse_cholesky import Sparse
 
@@ -33,16 +34,18 @@ class Conditionals(NamedTuple):
     prior_precision: np.ndarray
     prior_mean: np.ndarray
     head_coupling: np.ndarray
-    """(effects, leading part of the head): how a deviation from the centre lessens each pull."""
+    """(leading part of the head, effects): how a deviation from the centre lessens each pull."""
     coupling: Sparse
     """The same for earlier effects: strictly lower triangular."""
     loadings: np.ndarray
     """(effects, 2, rank): `loadings[i, 1] @ loadings[j, 0]` adds to that for each earlier j."""
+    follows: np.ndarray = np.zeros(0, dtype=int)
+    rates: np.ndarray = np.zeros((0, 0))
+    """For each of those places in the head, the slopes in it of the log of w, and so of t."""
 
     def routines(self, leaves: Leaves, u: np.ndarray, gradient: np.ndarray) -> list[Routine]:
         """From the effects' `u` to the tape, from the tape to `gradient`, and back to `u`."""
-        (effects, coupled), rank = self.head_coupling.shape, self.loadings.shape[2]
-        notes = Notes(*map(np.zeros, (effects, effects, effects, coupled, rank)))
+        notes = Notes(*np.zeros((6, len(u))), np.zeros(self.loadings.shape[2]))
         uses = (colour_effects, u), (colour_effects_back, gradient), (whiten_effects, u)
         return [bind(function, leaves.effects, self, notes, leaves.tape, x) for function, x in uses]
 
@@ -50,11 +53,12 @@ class Conditionals(NamedTuple):
 class Notes(NamedTuple):
     """What the sweep over the effects leaves for the sweep back."""
 
+    sigma: np.ndarray
+    boost: np.ndarray
     spread: np.ndarray
-    slope: np.ndarray
-    """dz/dσ at fixed u"""
+    pull: np.ndarray
+    mean: np.ndarray
     deviation: np.ndarray
-    head_deviation: np.ndarray
     loaded: np.ndarray
     """The deviations so far, times their loadings."""
 
@@ -93,40 +97,51 @@ def colour_local_back(local: np.ndarray, sds: np.ndarray, tape: Tape, gradient: 
 
 
 @summing
+def _prepare(effects: Effects, held: Conditionals, notes: Notes, tape: Tape) -> None:
+    """All that depends on the head alone, with the log Jacobian, in loops that vectorise."""
+    sigma, boost, spread, log_jacobian = notes.sigma, notes.boost, notes.spread, 0.0
+    for i, place in enumerate(effects.scale):
+        sigma[i], boost[i] = tape.values[place], 0.0 if len(held.follows) else 1.0
+    for k, place in enumerate(held.follows):
+        add(boost, tape.coordinates[held.head[place]] - held.head_centre[place], held.rates[k])
+    for i in range(len(boost) if len(held.follows) else 0):
+        boost[i] = exp(boost[i])
+    for i in range(len(sigma)):
+        weight = boost[i] * held.weight[i]
+        spread[i] = 1.0 / math.sqrt(held.prior_precision[i] + sigma[i] * sigma[i] * weight)
+    for i in range(len(sigma)):
+        notes.pull[i] = held.pull[i] + held.weight[i] * held.centre[i]
+    for i in range(len(sigma)):
+        log_jacobian += log(spread[i])
+    tape.log_f[0] += log_jacobian
+    for k, coupling in enumerate(held.head_coupling):
+        add(notes.pull, held.head_centre[k] - tape.coordinates[held.head[k]], coupling)
+
+
+@loop
 def _sweep(
     effects: Effects, held: Conditionals, notes: Notes, tape: Tape, u: np.ndarray, inverted: bool
 ) -> None:
-    coupling, loaded, determinant = held.coupling, notes.loaded, 1.0
-    loaded[:] = 0.0
-    for k in range(len(notes.head_deviation)):
-        notes.head_deviation[k] = tape.coordinates[held.head[k]] - held.head_centre[k]
+    _prepare(effects, held, notes, tape)
+    coupling, loaded = held.coupling, notes.loaded
+    for k in range(len(loaded)):
+        loaded[k] = 0.0
     for i, j in enumerate(effects.coordinate):
-        sigma, weight = tape.values[effects.scale[i]], held.weight[i]
-        earlier = linked(effects, tape, i)
-        pull = held.pull[i] + weight * (held.centre[i] - earlier)
-        for k in range(len(notes.head_deviation)):
-            pull -= held.head_coupling[i, k] * notes.head_deviation[k]
+        sigma, spread, earlier = notes.sigma[i], notes.spread[i], linked(effects, tape, i)
+        pull = notes.pull[i] - held.weight[i] * earlier
         for entry in range(coupling.start[i], coupling.start[i + 1]):
             pull -= coupling.entry[entry] * notes.deviation[coupling.column[entry]]
-        for k in range(len(loaded)):
-            pull -= held.loadings[i, 1, k] * loaded[k]
-
-        spread = 1.0 / math.sqrt(held.prior_precision[i] + sigma * sigma * weight)
+        if len(loaded):
+            pull -= dot(held.loadings[i, 1], loaded)
+        pull *= notes.boost[i]
         mean = (sigma * pull + held.prior_precision[i] * held.prior_mean[i]) * spread * spread
         if inverted:
             u[i] = (tape.coordinates[j] - mean) / spread
         z = tape.coordinates[j] = mean + spread * u[i]
         deviation = earlier + sigma * z - held.centre[i]
-        notes.deviation[i], notes.spread[i] = deviation, spread
-        for k in range(len(loaded)):
-            loaded[k] += held.loadings[i, 0, k] * deviation
-        notes.slope[i] = (pull - sigma * weight * (mean + z)) * spread * spread
-
-        determinant *= spread
-        if not 1e-100 < determinant < 1e100:
-            tape.log_f[0] += math.log(determinant)
-            determinant = 1.0
-    tape.log_f[0] += math.log(determinant)
+        notes.deviation[i], notes.pull[i], notes.mean[i] = deviation, pull, mean
+        if len(loaded):
+            add(loaded, deviation, held.loadings[i, 0])
 
 
 @loop
@@ -145,32 +160,36 @@ def whiten_effects(
     _sweep(effects, held, notes, tape, u, True)
 
 
-@summing
+@loop
 def colour_effects_back(
     effects: Effects, held: Conditionals, notes: Notes, tape: Tape, gradient: np.ndarray
 ) -> None:
     """The gradient in the effects' u, and their share of that in the scales and the head."""
-    coupling, by_deviation, by_head = held.coupling, notes.deviation, notes.head_deviation
-    by_loaded = notes.loaded
-    by_deviation[:] = by_head[:] = by_loaded[:] = 0.0
-    for i in range(len(gradient) - 1, -1, -1):
-        j, scale, weight = effects.coordinate[i], effects.scale[i], held.weight[i]
-        sigma, variance = tape.values[scale], notes.spread[i] ** 2
-        by_own = by_deviation[i]
-        for k in range(len(by_loaded)):
-            by_own += held.loadings[i, 0, k] * by_loaded[k]
+    coupling, by_deviation, by_loaded = held.coupling, notes.deviation, notes.loaded
+    for i in range(len(by_deviation)):
+        by_deviation[i] = 0.0
+    for k in range(len(by_loaded)):
+        by_loaded[k] = 0.0
+    for back in range(len(gradient)):
+        i = np.uint64(len(gradient) - 1 - back)
+        j, sigma, weight = effects.coordinate[i], notes.sigma[i], notes.boost[i] * held.weight[i]
+        z, variance, by_own = tape.coordinates[j], notes.spread[i] ** 2, by_deviation[i]
+        if len(by_loaded):
+            by_own += dot(held.loadings[i, 0], by_loaded)
         by_z = tape.gradient[j] + sigma * by_own
-        by_pull, by_jacobian = by_z * sigma * variance, -sigma * weight * variance
-        gradient[i] = by_z * notes.spread[i]
-        by_scale = by_own * tape.coordinates[j] + by_z * notes.slope[i] + by_jacobian
-        tape.adjoint[scale] += by_scale
-
-        for k in range(len(by_head)):
-            by_head[k] -= held.head_coupling[i, k] * by_pull
+        gradient[i], by_pull = by_z * notes.spread[i], by_z * sigma * variance * notes.boost[i]
+        slope = notes.pull[i] - sigma * weight * (notes.mean[i] + z)
+        by_sigma = variance * (by_z * slope - sigma * weight)
+        tape.adjoint[effects.scale[i]] += by_own * z + by_sigma
+        # In the log of the boost, whose root enters as σ does, but for once more in the mean
+        notes.boost[i] = 0.5 * sigma * (by_sigma + by_z * variance * notes.pull[i])
         for entry in range(coupling.start[i], coupling.start[i + 1]):
             by_deviation[coupling.column[entry]] -= coupling.entry[entry] * by_pull
-        for k in range(len(by_loaded)):
-            by_loaded[k] -= held.loadings[i, 1, k] * by_pull
-        linked_back(effects, tape, i, by_own - weight * by_pull)
-    for k in range(len(by_head)):
-        tape.gradient[held.head[k]] += by_head[k]
+        if len(by_loaded):
+            add(by_loaded, -by_pull, held.loadings[i, 1])
+        linked_back(effects, tape, i, by_own - held.weight[i] * by_pull)
+        notes.pull[i] = by_pull
+    for k, head_coupling in enumerate(held.head_coupling):
+        tape.gradient[held.head[k]] -= dot(head_coupling, notes.pull)
+    for k, place in enumerate(held.follows):
+        tape.gradient[held.head[place]] += dot(held.rates[k], notes.boost)

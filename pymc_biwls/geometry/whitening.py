@@ -6,7 +6,7 @@ import numpy as np
 
 from pymc_biwls.density.density import Density, usable
 from pymc_biwls.density.leaves import Leaves
-from pymc_biwls.geometry import transport
+from pymc_biwls.geometry import transport, warp
 from pymc_biwls.geometry.metric import Metric
 from pymc_biwls.native.routine import Routine, bind, in_order
 
@@ -33,13 +33,22 @@ class Whitening:
                 bind(transport.colour_local_back, local, sds, tape, self.gradient[span])
             )
         there: list[Routine] = []
-        back, self._inverse = there, there
+        inverse: list[Routine] = []
+        if len(metric.warp.coordinate):
+            arguments = metric.warp, np.zeros((len(metric.warp.coordinate), 2)), tape
+            forward.append(bind(warp.apply_warp, *arguments))
+            there.append(bind(warp.add_warp_jacobian, *arguments))
+            backward.insert(0, bind(warp.apply_warp_back, *arguments))
+            inverse = [forward[-1], leaves.forward, *there]
+        backward.insert(0, leaves.backward)
         if (held := metric.conditionals) is not None:
             rest = self.u[span.stop :], self.gradient[span.stop :]
-            there, back, inverse = ([routine] for routine in held.routines(leaves, *rest))
-            self._inverse = [leaves.forward, *inverse]
-        self.forward = in_order([*forward, leaves.forward, *there])
-        self.backward = in_order([*back, leaves.backward, *backward])
+            colouring, back, whitening = held.routines(leaves, *rest)
+            there.append(colouring)
+            backward.insert(0, back)
+            inverse = [*(inverse or [leaves.forward]), whitening]
+        self.forward, self._inverse = in_order([*forward, leaves.forward, *there]), inverse
+        self.backward = in_order(backward)
 
     def colour(self, u: np.ndarray) -> tuple[np.ndarray, float]:
         """The coordinates, and the log Jacobian from u to them."""
@@ -49,6 +58,7 @@ class Whitening:
 
     def whiten(self, coordinates: np.ndarray) -> tuple[np.ndarray, float]:
         """u, and the same log Jacobian."""
+        coordinates = self.metric.warp.undone(coordinates)
         self._tape.coordinates[:], self._tape.log_f[0] = coordinates, 0
         for routine in self._inverse:
             routine(work=0)

@@ -74,8 +74,8 @@ def working_effects(
     precision, mean = curvature.effect_prior(model.coordinates)
     prior = [
         Entries(place[ties.row], place[ties.column], ties.factor, ties.weight),
-        Entries(own, own, one, precision.diagonal()),
-        Entries(own, np.full(size, size), one, -precision.diagonal() * mean),
+        Entries(own, own, one, precision),
+        Entries(own, np.full(size, size), one, -precision * mean),
     ]
     sums = np.zeros((long_rows.row.max(initial=-1) + 1, size + 1))
     entries = long_rows.weight * values[long_rows.factor]

@@ -74,7 +74,7 @@ def with_tests(layout: Layout, scheme: Scheme, draws: Batch) -> Scheme:
 
 def laggard(layout: Layout, metric: Metric, scheme: Scheme, draws: Batch) -> int | None:
     """A coordinate that hardly moves. It shows too small a variance, so the metric's counts too."""
-    head = draws.coordinates[:, layout.structure.head]
+    head = metric.warp.undone(draws.coordinates)[:, layout.structure.head]
     lagging = 1 - _mobility(head, np.maximum(head.var(axis=0), metric.sds**2))
     is_unfit = lagging.max(initial=0) ** scheme.repeats > _UNFIT
     return int(layout.structure.head[lagging.argmax()]) if is_unfit else None

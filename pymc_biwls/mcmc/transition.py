@@ -12,7 +12,7 @@ from pymc_biwls.geometry.whitening import Point, Whitened
 from pymc_biwls.mcmc import kernel, row_test
 from pymc_biwls.mcmc.batch import Batch
 from pymc_biwls.mcmc.row_test import ACCEPT, BEGIN, JUDGE, RowTest
-from pymc_biwls.native.routine import GRADIENT, VALUE, Routine, call, loop, source_digest
+from pymc_biwls.native.routine import GRADIENT, VALUE, Routine, call, loop, source_digest, summing
 from pymc_biwls.native.scalar_code import jit_formula
 
 _LOST = 1e6  # a squared speed per coordinate that no accepted path reaches
@@ -81,6 +81,13 @@ def _build() -> Callable:
     log_hastings_ratio = jit_formula(kernel.log_hastings_ratio)
     impulse = jit_formula(kernel.impulse)
 
+    @summing
+    def log_q(v: np.ndarray) -> float:
+        total = 0.0
+        for j in range(len(v)):
+            total += log_noise_density(v[j])
+        return total
+
     @loop
     def find_force(guidance: Guidance, point: Point, is_exact: bool) -> None:
         """Without a guide, `force` is the point's own gradient."""
@@ -105,9 +112,7 @@ def _build() -> Callable:
         u, gradient, stride = point.u, guidance.force, guidance.settings[1]
         cos, sin, tan_half = math.cos(angle), math.sin(angle), math.tan(angle / 2)
         find_force(guidance, point, True)
-        log_q_forward = log_q_reverse = 0.0
-        for j in range(len(u)):
-            log_q_forward += log_noise_density(v[j])
+        log_q_forward = log_q_reverse = log_q(v)
         for substep in range(1, substeps + 1):
             for j in range(len(u)):
                 u[j], v[j] = rotate(u[j], kick(u[j], v[j], gradient[j], tan_half), cos, sin)
@@ -115,10 +120,9 @@ def _build() -> Callable:
             if is_exact:
                 call(density, VALUE if substep == substeps else GRADIENT)
             find_force(guidance, point, is_exact)
-            log_q_reverse = 0.0
             for j in range(len(u)):
                 v[j] = kick(u[j], v[j], gradient[j], tan_half)
-                log_q_reverse += log_noise_density(v[j])
+            log_q_reverse = log_q(v)
             # The reversed path meets the same speeds, so giving up here is symmetric.
             if substep < substeps and (halted[0] or not log_q_reverse > -_LOST * len(u)):
                 return log_q_forward, -math.inf if log_q_reverse < 0 else math.nan, substep

@@ -17,10 +17,13 @@ from pymc_biwls.mcmc.batch import Batch, joined
 from pymc_biwls.mcmc.held import MAX_SUBSTEPS, Scheme
 
 # Length. An easy posterior needs a rough fit only, and a hard one repays a long warm-up.
-_FIRST_WINDOW = 24  # draws; each window is twice the last
+_FIRST_WINDOW, _FIRST_CHEAP_WINDOW = 24, 48  # draws; each window is twice the last
 _LONGEST_WINDOW, _LONGEST_CLOSING, _CLOSING_FOR_SCALES = 384, 96, 144
-_BATCHES, _LEAST_BATCH = 4, 8  # to a window, after each of which the fineness is set
+_FIRST_BATCHES, _BATCHES = 3, 4  # to a window, after each of which the fineness is set
+# Where draws cost less than the Python between them, an easy posterior gets fewer, longer steps.
+_HASTY_BELOW, _HASTY_GROWTH, _HASTY_BATCHES = 5.0, 4, 2
 _DRAWS_PER_SUBSTEP, _DRAWS_FOR_SCALES, _USUAL_MOST = 25, 100, 360
+_DRAWS_PER_COORDINATE = 8  # from which they tell the metric, and new weights would add nothing
 _POINTS_FOR_WEIGHTS, _POINTS_FOR_GUIDE = 16, 24
 
 # Fineness. Rejections gather in the tails, so few are wanted while a sub-step or two avoid them.
@@ -44,6 +47,7 @@ class Adaptation(NamedTuple):
     scheme: Scheme = Scheme()
     window: int = _FIRST_WINDOW
     """Its length, which is zero once the warm-up is over."""
+    parts: int = _FIRST_BATCHES
     is_closing: bool = False
     is_walled: bool = False
     done: int = 0
@@ -60,7 +64,7 @@ class Adaptation(NamedTuple):
 
     @property
     def wanted(self) -> int:
-        return self.window and max(_LEAST_BATCH, self.window // _BATCHES)
+        return self.window // self.parts
 
 
 class WarmUp(NamedTuple):
@@ -68,9 +72,13 @@ class WarmUp(NamedTuple):
     target_accept: float | None = None
     at_least: int = 0
 
+    def begin(self, metric: Metric) -> Adaptation:
+        is_cheap = closing.is_cheap(self._layout)
+        return Adaptation(metric, window=_FIRST_CHEAP_WINDOW if is_cheap else _FIRST_WINDOW)
+
     def update(self, state: Adaptation, batch: Batch) -> Adaptation:
         state = self._tuned(state, batch)
-        if len(state.batches) * state.wanted < state.window:
+        if len(state.batches) < state.parts:
             return state
         draws = joined(state.batches)
         state = state._replace(done=state.done + draws.draws, batches=(), rejections=0, exposure=0)
@@ -113,7 +121,7 @@ class WarmUp(NamedTuple):
         failed = batch.statistic("numerical_failures").mean()
         is_walled = state.is_walled or (fineness >= _WALL_FINENESS and failed >= _WALL_FAILURES)
         if is_walled:
-            turns = np.clip(turns * np.exp(2 * (_BEST_FAILURES - failed)), *_TURNS_AT_A_WALL)
+            turns = _clipped(turns * np.exp(2 * (_BEST_FAILURES - failed)), *_TURNS_AT_A_WALL)
             rejected -= failed
         rejections, exposure = state.rejections + max(rejected, 0), state.exposure + fineness**-2
         is_cheap = closing.is_cheap(self._layout)
@@ -121,10 +129,10 @@ class WarmUp(NamedTuple):
         accept = self.target_accept or 1 - np.interp(np.log(fineness), _FINENESSES, rates)
         change = np.sqrt(rejections / exposure / (1 - accept)) / fineness
         is_steep = fineness > _STEEP and state.window > 2 * _FIRST_WINDOW
-        fineness *= np.clip(change, *(_CHANGES_IF_STEEP if is_steep else _CHANGES))
+        fineness *= _clipped(change, *(_CHANGES_IF_STEEP if is_steep else _CHANGES))
         return state._replace(
             scheme=state.scheme._replace(
-                fineness=float(np.clip(fineness, 1, _MOST_FINENESS)), turns=float(turns)
+                fineness=_clipped(fineness, 1, _MOST_FINENESS), turns=turns
             ),
             is_walled=is_walled,
             batches=(*state.batches, batch),
@@ -134,18 +142,20 @@ class WarmUp(NamedTuple):
 
     def _refitted(self, state: Adaptation, draws: Batch) -> Adaptation:
         old, structure = state.metric, self.curvature.structure
-        head, local = (draws.coordinates[:, x] for x in (structure.head, structure.local_scales))
+        straightened = old.warp.undone(draws.coordinates)
+        head, local = (straightened[:, x] for x in (structure.head, structure.local_scales))
         by_head, by_local = np.hsplit(draws.head_gradients, [head.shape[1]])
         own = np.array([head, old.root.solve(by_head.T, transposed=True).T])
         head, gradients = np.concatenate([*state.earlier, own], axis=1)
         points = draws.coordinates[:: -max(2, draws.draws // _POINTS_FOR_WEIGHTS)]
-        metric = fit_metric(self.curvature, points)
+        is_told = old.conditionals is None and len(head) >= _DRAWS_PER_COORDINATE * structure.size
+        metric = old if is_told else fit_metric(self.curvature, points).in_place_of(old)
         if state.is_walled:
             metric = old.matched(head)._replace(conditionals=metric.conditionals)
         else:
             metric = metric.corrected(head, gradients)
         metric = metric._replace(local=old.local.corrected(local, by_local))
-        if state.done == _FIRST_WINDOW:  # its spread is partly the drift from the start
+        if state.done == state.window:  # its spread is partly the drift from the start
             return state._replace(metric=metric)
         if state.scheme.fineness > _STEEP and not structure.has_scales:
             metric = metric.widened(head)
@@ -160,8 +170,17 @@ class WarmUp(NamedTuple):
         needed = min(needed + _DRAWS_FOR_SCALES * self.curvature.structure.has_scales, _USUAL_MOST)
         is_hard = state.is_walled or state.scheme.fineness > _STEEP
         is_short = is_hard or state.done < max(needed, self.at_least / 2)
+        is_hasty = closing.is_cheap(self._layout) and state.scheme.fineness < _HASTY_BELOW
+        growth, parts = (
+            (_HASTY_GROWTH, _HASTY_BATCHES) if is_hasty and not is_hard else (2, _BATCHES)
+        )
         if is_short and state.window < _LONGEST_WINDOW:
-            return state._replace(window=2 * state.window)
-        last = 0 if state.window == _FIRST_WINDOW else min(state.window, _LONGEST_CLOSING)
+            return state._replace(window=min(growth * state.window, _LONGEST_WINDOW), parts=parts)
+        is_plain = needed <= _FIRST_WINDOW and state.done == state.window
+        last = 0 if is_plain else min(state.window, _LONGEST_CLOSING)
         last = _CLOSING_FOR_SCALES if self.curvature.structure.has_scales else last
-        return state._replace(window=last, is_closing=True)
+        return state._replace(window=last, parts=parts, is_closing=True)
+
+
+def _clipped(number: float, low: float, high: float) -> float:
+    return float(min(max(number, low), high))

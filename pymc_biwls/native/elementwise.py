@@ -60,6 +60,8 @@ def one_element(inputs: Sequence[Variable], output: Variable) -> tuple[list[Vari
         for x in checks:
             if operation(x) in (ops.ScalarFromTensor, ops.All, ops.MakeVector):
                 parts.append(holds(x.owner.inputs))
+            elif isinstance(x, Constant):
+                parts.append(pt.constant(np.all(x.data)))
             elif isinstance(x.type, pt.TensorType) and not is_long(x):
                 parts.append(scalar(x))
             else:
@@ -98,4 +100,4 @@ def element_loop(
 
 
 # Only this addition may be regrouped, so the graph's own arithmetic stays as it was stabilised.
-_plus = loop(lambda total, term: total + term, reorder=True, inline=True)
+_plus = loop(lambda total, term: total + term, reorder=True)

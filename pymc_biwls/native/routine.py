@@ -26,7 +26,7 @@ import scipy
 from llvmlite import ir
 from numba.extending import intrinsic, overload
 
-from pymc_biwls.compat import define, reference_counts
+from pymc_biwls.compat import address_of, define, reference_counts
 
 _SIGNATURE = numba.void(numba.types.CPointer(numba.int64), numba.int64)
 _PROTOTYPE = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
@@ -45,24 +45,20 @@ compiled: list[str] = []
 """The names of the routines that this process compiled, as opposed to loaded from disk."""
 
 
-def loop(
-    function: Callable, *, reorder: bool = False, inline: bool = False, may_allocate: bool = False
-) -> Callable:
-    """Jit a function for other compiled code. Only with `reorder` may its sums be regrouped."""
+def loop(function: Callable, *, reorder: bool = False, may_allocate: bool = False) -> Callable:
+    """Jit a function for other compiled code. Only with `reorder` may its sums be regrouped.
+
+    It is inlined, so that loops around it vectorise: a call would also copy seven words an array.
+    """
     return numba.njit(
         function,
         error_model="numpy",
         fastmath={"contract", "reassoc", "nsz"} if reorder else {"contract"},
-        forceinline=inline,
+        forceinline=True,
         no_cpython_wrapper=True,
         no_cfunc_wrapper=True,
         **reference_counts(may_allocate),
     )
-
-
-def inlined(function: Callable) -> Callable:
-    """Jit a function into its callers, whose loops then vectorise."""
-    return loop(function, inline=True)
 
 
 def summing(function: Callable) -> Callable:
@@ -144,16 +140,17 @@ class Routine:
         self.parts: tuple = ()
         kind = name, key, *[(array.ndim, array.dtype) for array in arrays]
         with _loading:
-            if kind not in _loaded:
-                _loaded[kind] = _load(name, key, build, _unpacking(arguments, count(1)))
-        table = [address := _loaded[kind].address]
+            if (code := _loaded.get(kind)) is None:
+                code = _loaded[kind] = _load(name, key, build, _unpacking(arguments, count(1)))
+        self._address = code.address
+        table = [self._address]
         for array in arrays:
             if not array.flags.c_contiguous:
                 raise TypeError("A routine was given an array that is not contiguous.")
-            table += (array.ctypes.data, *array.shape)
-        self._address = address
+            table.append(address_of(array))
+            table += array.shape
         self._table = np.array(table, dtype=np.int64)
-        self.handle: int = self._table.ctypes.data
+        self.handle = address_of(self._table)
 
     def __call__(self, order: int = VALUE, work: float = np.inf) -> None:
         """Run. With little `work`, keep the GIL: handing it over and back would take longer."""
@@ -161,8 +158,13 @@ class Routine:
 
 
 def _arrays_in(arguments: Sequence[Any]) -> list[np.ndarray]:
-    nested = (_arrays_in(x) if isinstance(x, tuple) else [x] for x in arguments if x is not ORDER)
-    return [array for arrays in nested for array in arrays]
+    arrays = []
+    for argument in arguments:
+        if isinstance(argument, tuple):
+            arrays += _arrays_in(argument)
+        elif argument is not ORDER:
+            arrays.append(argument)
+    return arrays
 
 
 def _unpacking(arguments: Sequence[Any], slots: Iterator[int]) -> str:
@@ -261,7 +263,7 @@ def _load(name: str, key: str, build: Callable[[], Callable], arguments: str) ->
         compiled.append(name)
         return build()
 
-    @overload(body, strict=False, jit_options={"no_cfunc_wrapper": True})
+    @overload(body, strict=False, jit_options={"no_cfunc_wrapper": True, "forceinline": True})
     def implement(*arrays: Any) -> Callable:
         function = build_once()
         return define("def forward(*arrays): function(*arrays)", "forward", {"function": function})

@@ -12,7 +12,7 @@ from pytensor.graph.traversal import toposort
 from pymc_biwls.compat import define, jit_scalar, ops
 from pymc_biwls.native import vector_math
 from pymc_biwls.native.incomplete_beta import incomplete_beta
-from pymc_biwls.native.routine import inlined
+from pymc_biwls.native.routine import loop
 
 _INFIX = {ops.Add: "+", ops.Sub: "-", ops.Mul: "*", ops.TrueDiv: "/", ops.AND: "&", ops.OR: "|"}
 _INFIX |= {ops.LT: "<", ops.LE: "<=", ops.GT: ">", ops.GE: ">=", ops.EQ: "==", ops.NEQ: "!="}
@@ -159,4 +159,4 @@ def jit_formula(formula: Callable) -> Callable:
     code = ScalarCode(inputs, outputs if isinstance(outputs, tuple) else [outputs], fixed=inputs)
     lines = [f"def formula({', '.join(parameters)}):", *code.before_loop]
     source = "\n    ".join([*lines, f"return {', '.join(code.results)}"])
-    return inlined(define(source, "formula", code.names))
+    return loop(define(source, "formula", code.names))

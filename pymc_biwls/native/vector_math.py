@@ -13,7 +13,7 @@ import numpy as np
 import scipy.special
 from numba.extending import intrinsic
 
-from pymc_biwls.native.routine import inlined
+from pymc_biwls.native.routine import loop, summing
 
 _LOG2_HIGH = 0.6931471803691238  # its trailing zero bits make `k * _LOG2_HIGH` exact
 _LOG2_LOW = 1.9082149292705877e-10
@@ -93,7 +93,21 @@ _rising_product = _polynomial(_rising.coef)
 _rising_slope = _polynomial(_rising.deriv().coef)
 
 
-@inlined
+@summing
+def dot(x: np.ndarray, y: np.ndarray) -> float:
+    total = 0.0
+    for i in range(len(x)):
+        total += x[i] * y[i]
+    return total
+
+
+@loop
+def add(x: np.ndarray, multiple: float, y: np.ndarray) -> None:
+    for i in range(len(x)):
+        x[i] += multiple * y[i]
+
+
+@loop
 def exp_negative(x: float) -> float:
     """exp(x) for x <= 0, where it cannot overflow."""
     rounded = x * (1 / _LOG2) + _ROUNDER
@@ -103,7 +117,7 @@ def exp_negative(x: float) -> float:
     return select(x < -708.0, 0.0, power_of_two + power_of_two * r * _expm1_over_x(r))
 
 
-@inlined
+@loop
 def exp(x: float) -> float:
     # The exponent field holds 2**1023 at most, so the last doubling is done apart.
     large = x > 709.0
@@ -111,12 +125,12 @@ def exp(x: float) -> float:
     return select(x > 710.0, math.inf, value)
 
 
-@inlined
+@loop
 def expm1(x: float) -> float:
     return select(abs(x) < 0.34, x * _expm1_over_x(x), exp(x) - 1.0)
 
 
-@inlined
+@loop
 def log(x: float) -> float:
     subnormal = x < 1e-300
     bits = _bits(select(subnormal, x * 2.0**54, x))
@@ -128,14 +142,14 @@ def log(x: float) -> float:
     return select(x > 0.0, select(x < math.inf, value, x), select(x == 0.0, -math.inf, math.nan))
 
 
-@inlined
+@loop
 def log1p(x: float) -> float:
     rounded = 1.0 + x
     lost = select((x > -1.0) & (x < 1.0), (x - (rounded - 1.0)) / rounded, 0.0)
     return log(rounded) + lost
 
 
-@inlined
+@loop
 def log1p_unit(x: float) -> float:
     """log(1 + x) for x in [0, 1]."""
     upper = x > 0.4142
@@ -143,20 +157,20 @@ def log1p_unit(x: float) -> float:
     return select(upper, _LOG2, 0.0) + s * _twice_atanh_over_x(s * s)
 
 
-@inlined
+@loop
 def erfcx_positive(x: float) -> float:
     """exp(x²) erfc(x) for x >= 0."""
     inverse = 1.0 / (x + 4.0)
     return inverse * _erfcx_series(1.0 - 8.0 * inverse)
 
 
-@inlined
+@loop
 def erf(x: float) -> float:
     far = 1.0 - exp_negative(-x * x) * erfcx_positive(abs(x))
     return select(abs(x) < 0.5, x * _erf_over_x(x * x), select(x < 0.0, -far, far))
 
 
-@inlined
+@loop
 def gammaln(x: float) -> float:
     small = x < _STIRLING_FROM
     z = select(small, x + _STIRLING_FROM, x)
@@ -165,7 +179,7 @@ def gammaln(x: float) -> float:
     return stirling + 0.9189385332046728 - log(select(small, _rising_product(x), 1.0))
 
 
-@inlined
+@loop
 def digamma(x: float) -> float:
     small = x < _STIRLING_FROM
     z = select(small, x + _STIRLING_FROM, x)

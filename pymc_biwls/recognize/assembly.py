@@ -154,7 +154,7 @@ def _priors(
     mask = partial(_mask, coordinates)
     return Priors(
         mean=coordinates.prior_mean,
-        precision=sp.diags_array(coordinates.prior_precision, format="csr"),
+        precision=coordinates.prior_precision,
         other_terms=[piece for piece in pieces if piece.sampled],
         has_unknown_shape=has_other_sources or not ONE_PEAK.issuperset(kinds),
         is_improper=mask(kind in ("flat", "half_flat") for kind in kinds),

@@ -10,7 +10,7 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
 from pymc_biwls.compat import ops
-from pymc_biwls.evaluation import constant, operation
+from pymc_biwls.evaluation import constant, evaluate, operation
 from pymc_biwls.recognize.inspection import first_operation
 from pymc_biwls.recognize.linear import LinearReader
 
@@ -79,8 +79,26 @@ def refuse_steps_and_waves(name: str, reader: LinearReader, parameters: list[Var
             if operation(operand) in ops.COMPARISONS and varies_by_row(operand):
                 is_choice = operation(variable) is ops.Switch and position == 0
                 compared = set(filter(varies_by_row, operand.owner.inputs))
-                if not (is_choice and compared & set(ancestors(variable.owner.inputs[1:]))):
+                is_hinge = is_choice and compared & set(ancestors(variable.owner.inputs[1:]))
+                if not (is_hinge or _is_seamless(reader, operand, parameters)):
                     raise _passing_through(name, operation(operand), _JUMPING)
+
+
+def _is_seamless(reader: LinearReader, test: Variable, outputs: list[Variable]) -> bool:
+    """Whether a comparison's result changes nothing where its sides meet, as in a broken stick."""
+    rng, shape = np.random.default_rng(0), reader.inspector.shape(test)
+    point = {x: y + rng.random(y.shape).astype(x.dtype) for x, y in reader.inspector.point.items()}
+    sides = test.owner.inputs
+    for side, other in (sides, sides[::-1]):
+        if reader.inspector.shape(side) == shape:
+            meeting = {side: np.broadcast_to(evaluate([other], point)[0], shape)}
+            ends = (
+                evaluate(outputs, point | meeting | {test: np.full(shape, x)})
+                for x in (False, True)
+            )
+            if all(map(np.allclose, *ends)):
+                return True
+    return False
 
 
 def _is_phase(reader: LinearReader, angle: Variable) -> bool:

@@ -1,0 +1,51 @@
+"""Let the effects' held weights follow the noise, and the scales of the effects eliminated first.
+
+Under a Normal likelihood a weight goes as 1/σ². Held at one σ, it would leave a funnel in u.
+"""
+
+import numpy as np
+
+from pymc_biwls.geometry.curvature import Curvature
+from pymc_biwls.geometry.elimination import eliminate
+from pymc_biwls.geometry.mode import Mode
+from pymc_biwls.geometry.scouting import scouted
+from pymc_biwls.geometry.starts import dispersions, local_scales
+from pymc_biwls.geometry.transport import Conditionals
+from pymc_biwls.geometry.whitening import Whitened
+from pymc_biwls.matrices import finite
+
+_MOST_FOLLOWED = 8  # each takes one more elimination
+_STEP = 0.1
+_STEEPEST = 2.0  # a variance's power: a steeper rate would not hold far
+_PASSES = 10  # to the new summit, which lies a few sds away
+
+
+def with_rates(curvature: Curvature, mode: Mode) -> Mode:
+    """Also moved to the summit under the new map, which integrates the effects out better."""
+    structure, density, held = curvature.structure, curvature.density, mode.metric.conditionals
+    if not isinstance(held, Conditionals):
+        return mode
+    noises, scales = dispersions(curvature, mode), structure.drivers[:0]
+    is_coupled = len(held.coupling.entry) or held.loadings.size
+    if is_coupled and not len(structure.effects.link_source):  # a correlation has no such power
+        is_global = ~(local_scales(structure) | structure.is_curved)
+        scales = np.setdiff1d(structure.drivers[is_global[structure.drivers]], noises)
+    if not len(followed := np.append(noises, scales)[:_MOST_FOLLOWED]):
+        return mode
+    model = density.working_model([mode.coordinates])
+    head_mixing = curvature.head_mixing(curvature.value_jacobian(mode.coordinates))
+
+    def weights(moved: int) -> np.ndarray:
+        point = mode.coordinates + _STEP * (np.arange(structure.size) == moved)
+        values = np.append(model.values[: len(point)], density.leaves.at(point)[len(point) :])
+        there = density.working_model([point]) if moved in noises else model._replace(values=values)
+        return eliminate(curvature, there, head_mixing)[0].weight
+
+    with np.errstate(all="ignore"):
+        rates = finite(np.log([weights(j) / held.weight for j in followed])) / _STEP
+    places = structure.head.searchsorted(followed)
+    held = held._replace(follows=places, rates=rates.clip(-_STEEPEST, _STEEPEST))
+    whitened = Whitened(density, metric := mode.metric._replace(conditionals=held))
+    summit = scouted(whitened, whitened.through(mode.coordinates), _PASSES)
+    metric = metric.moved(summit.u[: len(structure.head)])
+    return mode._replace(coordinates=summit.coordinates, height=summit.height, metric=metric)

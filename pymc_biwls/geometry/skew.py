@@ -1,0 +1,69 @@
+"""Fit a mode's warp to profiles of the density, which show tails that a warm-up seldom visits."""
+
+import numpy as np
+from scipy.special import exprel, ndtri
+
+from pymc_biwls.density.density import Density
+from pymc_biwls.geometry.mode import Mode
+from pymc_biwls.geometry.warp import Warp
+from pymc_biwls.geometry.whitening import Whitened
+from pymc_biwls.regression import coordinates_in
+
+_DISTANCES = (0.8, 1.6, 2.4, 3.2, 4.2, 5.6, 8, 12, 18, 27, 40)  # in the metric's sds
+_FALL = 9.0  # in log density, at which a profile ends
+_MOST_INFLATION = 2.5  # of a variance by correlation: a warp would bend a narrower ridge
+_FURTHEST, _WIDTH = 3.7, 1.0  # Normal scores, like the knees
+# A bend is a share of the slope. Small ones gain less than a profile's own error costs.
+_KNEES, _BENDS = (x.ravel() for x in np.mgrid[-2:2.1:0.5, -0.9:0.91:0.1])
+_LEAST_BEND = 0.25
+
+
+def with_warp(density: Density, mode: Mode) -> Mode:
+    structure, metric = density.structure, mode.metric
+    if structure.is_linear and not structure.has_scales:
+        return mode
+    has_term = coordinates_in(structure.blocks, structure.priors.other_terms)
+    places = structure.head.searchsorted(np.intersect1d(structure.head, has_term))
+    units = np.eye(len(structure.head))[:, places] * (sds := metric.sds[places])
+    is_loose = (metric.root.solve(units) ** 2).sum(axis=0) < _MOST_INFLATION
+    whitened, shapes = Whitened(density, metric), {}
+    for place, sd in zip(places[is_loose], sds[is_loose], strict=True):
+        if found := _hyperbola(*_profile(whitened, metric.root.matrix[place] / sd)):
+            (level, slope, bend, knee), centre = found, metric.offset[place]
+            shape = centre + sd * level, slope, bend, centre + sd * knee, sd * _WIDTH
+            shapes[structure.head[place]] = shape
+    warp = Warp(np.array(list(shapes), dtype=int), np.reshape(list(shapes.values()), (-1, 5)))
+    return mode._replace(metric=metric._replace(warp=warp))
+
+
+def _profile(whitened: Whitened, direction: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Distances, and the heights there above the centre's."""
+    heights = {0.0: whitened.along_head(0 * direction).height}
+    for sign in (-1, 1):
+        for distance in (sign * x for x in _DISTANCES):
+            heights[distance] = whitened.along_head(distance * direction).height
+            if not heights[distance] > heights[0] - _FALL:
+                break
+    distances, found = np.transpose(sorted(heights.items()))
+    return distances, found - heights[0]
+
+
+@np.errstate(all="ignore")
+def _hyperbola(distances: np.ndarray, heights: np.ndarray) -> tuple | None:
+    """The level, slope, bend and knee that best take Normal scores to the profile's quantiles."""
+    masses = np.diff(distances) * np.exp(heights[:-1]) * exprel(np.diff(heights))
+    scores = ndtri(masses.cumsum()[:-1] / masses.sum())
+    scores, distances = scores[is_used := abs(scores) < _FURTHEST], distances[1:-1][is_used]
+    if len(scores) < 5:
+        return None
+    weights = np.gradient(scores, distances) ** 2  # so that errors count in scores
+    weights, d = weights / weights.sum(), scores - _KNEES[:, None]
+    curves = d + _BENDS[:, None] * np.hypot(d, _WIDTH)
+    centred = curves - (curves @ weights)[:, None]
+    products = centred @ (weights * distances)
+    slopes = products / (centred**2 @ weights)
+    best = np.argmax(slopes * products)
+    if abs(_BENDS[best]) < _LEAST_BEND:
+        return None
+    level = (distances - slopes[best] * curves[best]) @ weights
+    return level, slopes[best], slopes[best] * _BENDS[best], _KNEES[best]
