@@ -86,7 +86,7 @@ def stabilised(outputs: Sequence[Variable], *more_stages: str) -> list[Variable]
 
 
 def runnable(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
-    """A copy of `node`, respelled if it is one of the two that the Python linker cannot give to NumPy."""
+    """A copy of `node`, respelled if it is one of two that the Python linker runs badly."""
     if isinstance(node.op, CAReduce) and not inputs[0].ndim:
         return [inputs[0].astype(node.out.dtype)]
     if operation(node.outputs[0]) in (ops.Add, ops.Mul) and len(inputs) > 2:
@@ -95,8 +95,12 @@ def runnable(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
 
 
 def _for_numpy(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
-    if isinstance(node.op, CheckAndRaise):
+    if isinstance(node.op, CheckAndRaise) or operation(node.outputs[0]) is ops.ViewOp:
         return inputs[:1]
+    if operation(node.outputs[0]) is ops.Composite:
+        inner = node.op.scalar_op
+        found = dict(zip(inner.inputs, inputs, strict=True))
+        return flattened(inner.outputs, found, lambda x, y: Elemwise(x.op).make_node(*y).outputs)
     if isinstance(node.op, Elemwise) and (form := _WHOLE_ARRAY_FORMS.get(type(node.op.scalar_op))):
         return [form(*(x.astype(node.out.dtype) for x in inputs))]
     return runnable(node, inputs)
@@ -188,7 +192,8 @@ def _takes_an_extra_axis(variable: Variable) -> bool:
     """Sparse matrices have two axes, and the others' shapes or branches depend on values."""
     kind = operation(variable)
     is_masked = kind in (ops.AdvancedSubtensor, ops.AdvancedIncSubtensor) and any(
-        getattr(x.type, "dtype", "") == "bool" for x in variable.owner.inputs
+        getattr(x.type, "dtype", "") == "bool" and not isinstance(x, Constant)
+        for x in variable.owner.inputs
     )
     is_uneven = is_masked or kind in (ops.IfElse, ops.Nonzero, ops.Unique, ops.Scan)
     return not (is_uneven or isinstance(variable.type, SparseTensorType))

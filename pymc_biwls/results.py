@@ -17,7 +17,8 @@ from pymc_biwls.evaluation import BatchEvaluator, operation
 from pymc_biwls.mcmc.batch import STATISTICS, Batch
 from pymc_biwls.posterior import Posterior, log
 
-_BATCH_NUMBERS = 2**21
+# Arrays that stay in cache, but with enough draws for a matrix product to pay, while memory allows
+_BATCH_NUMBERS, _LEAST_DRAWS, _MOST_NUMBERS = 2**16, 16, 2**21
 
 
 @contextmanager
@@ -128,7 +129,8 @@ class Results:
         layout, arrays = self._source.layout, {}
         # A small Deterministic may still pass through every row.
         rows = has_rows * sum(part.design.model_rows for part in layout.parts)
-        size = 1 + _BATCH_NUMBERS // (layout.mixing.shape[1] + rows)
+        width = layout.mixing.shape[1] + rows
+        size = 1 + max(_BATCH_NUMBERS // width, min(_LEAST_DRAWS, _MOST_NUMBERS // width))
         for number, chain in enumerate(chains):
             for start in range(0, len(chain), size):
                 values = self._source.coordinates.to_values(chain[start : start + size], {})

@@ -13,6 +13,7 @@ from pytensor.assumptions.specify import SpecifyAssumptions
 from pytensor.compile.ops import DeepCopyOp, FromFunctionOp, ViewOp
 from pytensor.gradient import DisconnectedGrad
 from pytensor.conditional.op import IfElse
+from pytensor.scalar.basic import Composite
 from pytensor.scalar.basic import (
     AND, EQ, GE, GT, LE, LT, NEQ, OR, Abs, Add, Cast, Ceil, Clip, Cos, Cosh, Exp, Exp2, Expm1,
     Floor, Identity, IntDiv, IsInf, IsNan, Log, Log1p, Log2, Log10, Maximum, Minimum, Mod, Mul, Neg,

@@ -35,6 +35,12 @@ def copy(source: np.ndarray, destination: np.ndarray) -> None:
 
 
 @loop
+def assign(destination: tuple, source: tuple) -> None:
+    for field in range(len(destination)):
+        copy(source[field], destination[field])
+
+
+@loop
 def begin(tape: Tape) -> None:
     size = len(tape.coordinates)
     for j in range(size):

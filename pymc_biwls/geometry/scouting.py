@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_biwls.density.stages import copy
+from pymc_biwls.density.stages import assign, copy
 from pymc_biwls.geometry.whitening import Point, Whitened
 from pymc_biwls.native.routine import VALUE, bind, call, loop
 from pymc_biwls.native.vector_math import add, dot
@@ -92,5 +92,4 @@ def _ascend(
                 step[j], change[j] = there.u[j] - here.u[j], here.gradient[j] - there.gradient[j]
             made += 1
         length = 1.0 if is_concave else 4 * length
-        for field in range(len(here)):
-            copy(there[field], here[field])
+        assign(here, there)

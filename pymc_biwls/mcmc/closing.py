@@ -66,10 +66,11 @@ def with_repeats(layout: Layout, metric: Metric, scheme: Scheme, draws: Batch) -
     return scheme._replace(repeats=_repeats_for(worst, wanted, least))
 
 
-def with_tests(layout: Layout, scheme: Scheme, draws: Batch) -> Scheme:
-    """A sample of rows rejects by chance, and another transition costs little beside a pass."""
+def with_spare_repeats(layout: Layout, scheme: Scheme, draws: Batch) -> Scheme:
+    """More where they cost next to nothing, as beside a pass where a sample of rows rejects."""
     rejected = 1 - draws.statistic("accept").mean() if layout.test_work else 0
-    return scheme._replace(repeats=_repeats_for(rejected, _STAYS, scheme.repeats))
+    free = (2 + (scheme.fineness > _SKEWED)) * (scheme.work(layout) < _CHEAP)
+    return scheme._replace(repeats=_repeats_for(rejected, _STAYS, max(scheme.repeats, free)))
 
 
 def laggard(layout: Layout, metric: Metric, scheme: Scheme, draws: Batch) -> int | None:

@@ -14,7 +14,7 @@ from pymc_biwls.mcmc.row_test import RowTest
 from pymc_biwls.mcmc.transition import Plan, run_transitions
 
 MAX_SUBSTEPS = 500
-_FINER_SHARE = 0.04  # of paths that are cut twice as finely, and of those again, and again
+_RETRIES = 4  # each twice as fine, which gets in and out of places 256 times as curved
 _STRETCH = 0.25  # by which a path's length varies, so that no direction comes full circle
 _PAST_A_QUARTER = 1.05  # turns a little too far, which offsets the correlation of rejections
 
@@ -29,6 +29,8 @@ class Scheme(NamedTuple):
     repeats: int = 1
     """Transitions to a draw."""
     guide: Guide | None = None
+    is_walled: bool = False
+    """Whether paths end at a hard constraint, where finer ones would fail too."""
 
     @property
     def stride(self) -> int:
@@ -45,17 +47,17 @@ class Scheme(NamedTuple):
         return min(max(self.fineness * self.turns, 1.0), MAX_SUBSTEPS)
 
     def plan(self, noise: np.ndarray, uniforms: np.ndarray) -> Plan:
-        """From rows of Normal numbers and of four uniforms."""
-        rounding, stretching, refining, accepting = uniforms.T
-        # A finer path gets in and out of places where the usual sticks.
-        refinement = 2 ** np.minimum(np.log(refining) // math.log(_FINER_SHARE), 3)
+        """From rows of Normal numbers and of three uniforms."""
+        rounding, stretching, accepting = uniforms.T
         turns, sway = min(self.turns, MAX_SUBSTEPS / self.fineness), 2 * stretching - 1
         # A long path may end anywhere after a quarter turn, as one of NUTS's does.
         stretch = 1 + max(_STRETCH, 1 - 1 / turns) * sway
         passes = self.substeps / self.stride * stretch / (1 + _STRETCH * sway)
-        substeps = np.floor(np.maximum(passes, 1) + rounding) * self.stride * refinement
+        substeps = np.floor(np.maximum(passes, 1) + rounding) * self.stride
         length = np.where(substeps > 1, _PAST_A_QUARTER * stretch * turns, min(turns, 1.0))
-        return Plan(noise, math.pi / 2 * length / substeps, substeps.astype(int), np.log(accepting))
+        angle, retries = math.pi / 2 * length / substeps, 0 if self.is_walled else _RETRIES
+        cuts = angle, substeps.astype(int)
+        return Plan(noise, *cuts, np.log(accepting), np.full(len(noise), retries))
 
 
 class HeldWalk:
@@ -93,7 +95,7 @@ class HeldWalk:
     def advance(self, draws: int) -> Batch:
         (normal, uniform, _), count = self._streams, draws * self.scheme.repeats
         noise = normal.standard_normal((count, len(self.state.u)))
-        plan = self.scheme.plan(noise, 1 - uniform.random((count, 4)))
+        plan = self.scheme.plan(noise, 1 - uniform.random((count, 3)))
         stride = self.scheme.stride
         guide = (self._guide, stride) if self._guide and stride > 1 else None
         return run_transitions(

@@ -10,6 +10,8 @@ from typing import NamedTuple
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
+_LARGEST_ERROR = 2.0  # in a log ratio: beyond it a path, or its way back, is nearly always rejected
+
 
 def log_hastings_ratio(
     log_f_from: Variable, log_f_to: Variable, log_q_forward: Variable, log_q_reverse: Variable
@@ -63,6 +65,11 @@ def kick(u: Variable, v: Variable, gradient: Variable, tan_half_angle: Variable)
 def rotate(u: Variable, v: Variable, cos: Variable, sin: Variable) -> tuple[Variable, Variable]:
     """Move exactly as under the working Gaussian."""
     return u * cos + v * sin, v * cos - u * sin
+
+
+def is_accurate(log_ratio: Variable) -> Variable:
+    """Whether a path was cut finely enough. The way back has the opposite log ratio."""
+    return abs(log_ratio) < _LARGEST_ERROR
 
 
 def impulse(gradient: Variable, guide: Variable, stride: Variable) -> Variable:

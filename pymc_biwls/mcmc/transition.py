@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_biwls.density import stages
-from pymc_biwls.density.stages import copy
+from pymc_biwls.density.stages import assign, copy
 from pymc_biwls.geometry.whitening import Point, Whitened
 from pymc_biwls.mcmc import kernel, row_test
 from pymc_biwls.mcmc.batch import Batch
@@ -26,6 +26,8 @@ class Plan(NamedTuple):
     angle: np.ndarray
     substeps: np.ndarray
     log_uniform: np.ndarray
+    retries: np.ndarray
+    """How often a path may be cut twice as finely."""
 
 
 class Guidance(NamedTuple):
@@ -34,6 +36,16 @@ class Guidance(NamedTuple):
     settings: np.ndarray
     u: np.ndarray
     force: np.ndarray
+
+
+class Path(NamedTuple):
+    """A density's handle, and the point and velocity that move under it."""
+
+    density: np.ndarray
+    guidance: Guidance
+    halted: np.ndarray
+    point: Point
+    v: np.ndarray
 
 
 class LightTerm(NamedTuple):
@@ -66,7 +78,8 @@ def run_transitions(
     handle = np.array([whitened.routine.handle])
     inner, stride = guide or (whitened, 1)
     guidance = Guidance(np.array([inner.routine.handle, stride]), *inner.point[:2])
-    arguments = handle, guidance, light, halt.flag, state, whitened.point, plan, batch
+    path = Path(handle, guidance, halt.flag, whitened.point, np.empty_like(state.u))
+    arguments = path, light, state, state.copy(), plan, batch
     key = source_digest(__file__, kernel.__file__, stages.__file__, row_test.__file__)
     work = plan.substeps.sum() * density.work + len(plan.noise) * density.layout.test_work
     halt.watch(Routine("transitions", key, _build, arguments), work)
@@ -79,7 +92,7 @@ def _build() -> Callable:
     kick, rotate = jit_formula(kernel.kick), jit_formula(kernel.rotate)
     log_noise_density = jit_formula(kernel.log_noise_density)
     log_hastings_ratio = jit_formula(kernel.log_hastings_ratio)
-    impulse = jit_formula(kernel.impulse)
+    impulse, is_accurate = jit_formula(kernel.impulse), jit_formula(kernel.is_accurate)
 
     @summing
     def log_q(v: np.ndarray) -> float:
@@ -99,75 +112,83 @@ def _build() -> Callable:
                 force[j] = impulse(point.gradient[j], force[j], 1.0 * stride)
 
     @loop
-    def follow_path(
-        density: int,
-        guidance: Guidance,
-        halted: np.ndarray,
-        point: Point,
-        v: np.ndarray,
-        angle: float,
-        substeps: int,
-    ) -> tuple[float, float, int]:
-        """Returns the log densities of the first and last v, and the sub-steps taken."""
+    def follow(
+        path: Path, start: Point, noise: np.ndarray, angle: float, substeps: int
+    ) -> tuple[float, int]:
+        """Returns the log Hastings ratio, which is NaN where it fails, and the sub-steps taken."""
+        density, guidance, halted, point, v = path
         u, gradient, stride = point.u, guidance.force, guidance.settings[1]
         cos, sin, tan_half = math.cos(angle), math.sin(angle), math.tan(angle / 2)
+        copy(start.u, u)
+        copy(start.gradient, point.gradient)
+        copy(noise, v)
         find_force(guidance, point, True)
-        log_q_forward = log_q_reverse = log_q(v)
+        forward = reverse = log_q(v)
         for substep in range(1, substeps + 1):
             for j in range(len(u)):
                 u[j], v[j] = rotate(u[j], kick(u[j], v[j], gradient[j], tan_half), cos, sin)
             is_exact = substep % stride == 0
             if is_exact:
-                call(density, VALUE if substep == substeps else GRADIENT)
+                call(density[0], VALUE if substep == substeps else GRADIENT)
             find_force(guidance, point, is_exact)
             for j in range(len(u)):
                 v[j] = kick(u[j], v[j], gradient[j], tan_half)
-            log_q_reverse = log_q(v)
+            reverse = log_q(v)
             # The reversed path meets the same speeds, so giving up here is symmetric.
-            if substep < substeps and (halted[0] or not log_q_reverse > -_LOST * len(u)):
-                return log_q_forward, -math.inf if log_q_reverse < 0 else math.nan, substep
-        return log_q_forward, log_q_reverse, substeps
+            if substep < substeps and (halted[0] or not reverse > -_LOST * len(u)):
+                return -math.inf if reverse < 0 else math.nan, substep
+        log_ratio = log_hastings_ratio(start.log_f[0], point.log_f[0], forward, reverse)
+        return log_ratio if abs(log_ratio) < math.inf else math.nan, substeps
+
+    @loop
+    def propose(path: Path, here: Point, end: Point, plan: Plan, i: int) -> tuple:
+        """The log ratios of the first path and of the first accurate one, and the sub-steps.
+
+        Also whether the way back would be cut as finely, without which no move is reversible.
+        """
+        noise, level, substeps = plan.noise[i], 0, 0
+        first = log_ratio = math.nan
+        for level in range(plan.retries[i] + 1):
+            cut = plan.angle[i] / 2**level, plan.substeps[i] << level
+            log_ratio, taken = follow(path, here, noise, *cut)
+            first, substeps = first if level else log_ratio, substeps + taken
+            if is_accurate(log_ratio):
+                break
+        if not (level and log_ratio > -_DIVERGENT):
+            return first, log_ratio, substeps, True
+        assign(end, path.point)
+        for j in range(len(noise)):
+            noise[j] = -path.v[j]
+        for coarser in range(level):
+            cut = plan.angle[i] / 2**coarser, plan.substeps[i] << coarser
+            back, taken = follow(path, end, noise, *cut)
+            substeps += taken
+            if is_accurate(back):
+                return first, log_ratio, substeps, False
+        copy(end.u, path.point.u)
+        call(path.density[0], VALUE)
+        return first, log_ratio, substeps, True
 
     @loop
     def run(
-        density: np.ndarray,
-        guidance: Guidance,
-        light: LightTerm,
-        halted: np.ndarray,
-        here: Point,
-        there: Point,
-        plan: Plan,
-        batch: Batch,
+        path: Path, light: LightTerm, here: Point, end: Point, plan: Plan, batch: Batch
     ) -> None:
         repeats, test = len(plan.noise) // len(batch.coordinates), light.handle[0]
         for draw, row in enumerate(batch.statistics):
             accept, accepted, substeps, failures, diverged, energy = 0.0, 0.0, 0, 0, False, 0.0
             batch.path_accept[draw, 0] = 0.0
             for i in range(draw * repeats, (draw + 1) * repeats):
-                if halted[0]:
+                if path.halted[0]:
                     return
-                copy(here.u, there.u)
-                copy(here.gradient, there.gradient)
-                forward, reverse, taken = follow_path(
-                    density[0],
-                    guidance,
-                    halted,
-                    there,
-                    plan.noise[i],
-                    plan.angle[i],
-                    plan.substeps[i],
-                )
+                energy = -(here.log_f[0] + log_q(plan.noise[i]))
+                first, log_ratio, taken, is_reversible = propose(path, here, end, plan, i)
                 substeps += taken
-                energy = -(here.log_f[0] + forward)
-                if reverse == -math.inf:
-                    diverged = True
+                failures += math.isnan(log_ratio)
+                diverged |= not log_ratio > -_DIVERGENT
+                if not math.isnan(first):
+                    batch.path_accept[draw, 0] += math.exp(min(first, 0.0)) / repeats
+                if not (is_reversible and log_ratio > -math.inf):
                     continue
-                log_ratio = log_hastings_ratio(here.log_f[0], there.log_f[0], forward, reverse)
-                diverged |= not -_DIVERGENT < log_ratio < math.inf
-                if not abs(log_ratio) < math.inf:
-                    failures += 1
-                    continue
-                batch.path_accept[draw, 0] += math.exp(min(log_ratio, 0.0)) / repeats
                 light.log_ratio[0] = log_ratio
                 if test:
                     call(test, JUDGE)
@@ -179,8 +200,7 @@ def _build() -> Callable:
                     energy -= log_ratio
                     if test:
                         call(test, ACCEPT)
-                    for field in range(len(here)):
-                        copy(there[field], here[field])
+                    assign(here, path.point)
             copy(here.coordinates, batch.coordinates[draw])
             copy(here.gradient, batch.head_gradients[draw])
             row[0], row[1], row[2] = accept / repeats, accepted / repeats, substeps

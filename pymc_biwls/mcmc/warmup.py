@@ -17,11 +17,12 @@ from pymc_biwls.mcmc.batch import Batch, joined
 from pymc_biwls.mcmc.held import MAX_SUBSTEPS, Scheme
 
 # Length. An easy posterior needs a rough fit only, and a hard one repays a long warm-up.
-_FIRST_WINDOW, _FIRST_CHEAP_WINDOW = 24, 48  # draws; each window is twice the last
+_FIRST_WINDOW, _FIRST_CHEAP_WINDOW = 24, 48  # draws
 _LONGEST_WINDOW, _LONGEST_CLOSING, _CLOSING_FOR_SCALES = 384, 96, 144
-_FIRST_BATCHES, _BATCHES = 3, 4  # to a window, after each of which the fineness is set
+_FIRST_BATCHES = 3  # after each of which the fineness is set
+_PACE = 2, 4  # a window's length over the last one's, and its batches
 # Where draws cost less than the Python between them, an easy posterior gets fewer, longer steps.
-_HASTY_BELOW, _HASTY_GROWTH, _HASTY_BATCHES = 5.0, 4, 2
+_HASTY_BELOW, _HASTY_PACE = 5.0, (4, 2)
 _DRAWS_PER_SUBSTEP, _DRAWS_FOR_SCALES, _USUAL_MOST = 25, 100, 360
 _DRAWS_PER_COORDINATE = 8  # from which they tell the metric, and new weights would add nothing
 _POINTS_FOR_WEIGHTS, _POINTS_FOR_GUIDE = 16, 24
@@ -49,7 +50,6 @@ class Adaptation(NamedTuple):
     """Its length, which is zero once the warm-up is over."""
     parts: int = _FIRST_BATCHES
     is_closing: bool = False
-    is_walled: bool = False
     done: int = 0
     batches: tuple[Batch, ...] = ()
     """This window's so far, with their sums of rejection rates and of inverse squared fineness."""
@@ -87,7 +87,7 @@ class WarmUp(NamedTuple):
         state = self._with_next_window(self._refitted(state, draws))
         if state.window:
             return self._with_guide(state, draws)
-        return state._replace(scheme=closing.with_tests(self._layout, state.scheme, draws))
+        return state._replace(scheme=closing.with_spare_repeats(self._layout, state.scheme, draws))
 
     @property
     def _layout(self) -> Layout:
@@ -98,11 +98,11 @@ class WarmUp(NamedTuple):
         scheme = state.scheme
         if state.shorter and not closing.ran_further(state.shorter[1], draws):
             scheme, draws = state.shorter
-        elif not state.is_walled and closing.may_run_further(scheme, draws):
+        elif not state.scheme.is_walled and closing.may_run_further(scheme, draws):
             doubled = scheme._replace(turns=2 * scheme.turns)
             return state._replace(scheme=doubled, shorter=(scheme, draws))
         scheme = closing.with_repeats(self._layout, state.metric, scheme, draws)
-        scheme = closing.with_tests(self._layout, scheme, draws)
+        scheme = closing.with_spare_repeats(self._layout, scheme, draws)
         laggard = closing.laggard(self._layout, state.metric, scheme, draws)
         return state._replace(scheme=scheme, window=0, laggard=laggard)
 
@@ -119,7 +119,9 @@ class WarmUp(NamedTuple):
         fineness, turns, *_ = state.scheme
         rejected = 1 - batch.path_accept.mean()
         failed = batch.statistic("numerical_failures").mean()
-        is_walled = state.is_walled or (fineness >= _WALL_FINENESS and failed >= _WALL_FAILURES)
+        is_walled = state.scheme.is_walled or (
+            fineness >= _WALL_FINENESS and failed >= _WALL_FAILURES
+        )
         if is_walled:
             turns = _clipped(turns * np.exp(2 * (_BEST_FAILURES - failed)), *_TURNS_AT_A_WALL)
             rejected -= failed
@@ -132,9 +134,8 @@ class WarmUp(NamedTuple):
         fineness *= _clipped(change, *(_CHANGES_IF_STEEP if is_steep else _CHANGES))
         return state._replace(
             scheme=state.scheme._replace(
-                fineness=_clipped(fineness, 1, _MOST_FINENESS), turns=turns
+                fineness=_clipped(fineness, 1, _MOST_FINENESS), turns=turns, is_walled=is_walled
             ),
-            is_walled=is_walled,
             batches=(*state.batches, batch),
             rejections=rejections,
             exposure=exposure,
@@ -150,7 +151,7 @@ class WarmUp(NamedTuple):
         points = draws.coordinates[:: -max(2, draws.draws // _POINTS_FOR_WEIGHTS)]
         is_told = old.conditionals is None and len(head) >= _DRAWS_PER_COORDINATE * structure.size
         metric = old if is_told else fit_metric(self.curvature, points).in_place_of(old)
-        if state.is_walled:
+        if state.scheme.is_walled:
             metric = old.matched(head)._replace(conditionals=metric.conditionals)
         else:
             metric = metric.corrected(head, gradients)
@@ -161,19 +162,17 @@ class WarmUp(NamedTuple):
             metric = metric.widened(head)
         # A quarter turn decorrelates a coordinate only if the metric has its sd.
         excess = (head.std(axis=0) / metric.sds).max(initial=1) - closing.largest_noise(head)
-        turns = min(max(excess, 1), state.scheme.turns if state.is_walled else _MOST_TURNS)
+        turns = min(max(excess, 1), state.scheme.turns if state.scheme.is_walled else _MOST_TURNS)
         scheme = state.scheme._replace(turns=float(turns))
         return state._replace(metric=metric, scheme=scheme, earlier=(own,))
 
     def _with_next_window(self, state: Adaptation) -> Adaptation:
         needed = _DRAWS_PER_SUBSTEP * (state.scheme.substeps - 0.5)
         needed = min(needed + _DRAWS_FOR_SCALES * self.curvature.structure.has_scales, _USUAL_MOST)
-        is_hard = state.is_walled or state.scheme.fineness > _STEEP
+        is_hard = state.scheme.is_walled or state.scheme.fineness > _STEEP
         is_short = is_hard or state.done < max(needed, self.at_least / 2)
         is_hasty = closing.is_cheap(self._layout) and state.scheme.fineness < _HASTY_BELOW
-        growth, parts = (
-            (_HASTY_GROWTH, _HASTY_BATCHES) if is_hasty and not is_hard else (2, _BATCHES)
-        )
+        growth, parts = _HASTY_PACE if is_hasty and not is_hard else _PACE
         if is_short and state.window < _LONGEST_WINDOW:
             return state._replace(window=min(growth * state.window, _LONGEST_WINDOW), parts=parts)
         is_plain = needed <= _FIRST_WINDOW and state.done == state.window
