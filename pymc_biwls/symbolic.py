@@ -14,6 +14,7 @@ from pytensor.graph.replace import graph_replace
 from pymc_biwls.geometry.dense_transport import DenseMap
 from pymc_biwls.geometry.field_transport import FieldMap
 from pymc_biwls.geometry.metric import Metric
+from pymc_biwls.geometry.transport import LAG
 from pymc_biwls.mcmc import kernel
 from pymc_biwls.posterior import Posterior
 
@@ -33,14 +34,16 @@ def transport(posterior: Posterior, metric: Metric, u: Variable) -> tuple[Variab
     structure = posterior.layout.structure
     head, effects, count = structure.head, structure.effects, len(structure.effects.coordinate)
     x = pt.zeros(structure.size)[head].set(metric.offset + metric.root.matrix @ u[: len(head)])
-    log_head_jacobian = pt.constant(metric.root.log_determinant)
-    for j, (level, slope, bend, knee, width) in zip(*metric.warp, strict=True):
-        d = x[j] - knee
-        x = x[j].set(warped := level + slope * d + bend * pt.sqrt(d**2 + width**2))
-        log_head_jacobian += pt.log(pt.grad(warped, d))
     local, first = structure.local_scales, structure.size - count
     if len(local):
         x = x[local].set(metric.local.offset + metric.local.sds * u[len(head) : first])
+    log_head_jacobian = pt.constant(metric.root.log_determinant)
+    for j, (level, slope, bend, knee, width) in zip(
+        metric.warp.coordinate, metric.warp.shapes.T, strict=True
+    ):
+        d = x[j] - knee
+        x = x[j].set(warped := level + slope * d + bend * pt.sqrt(d**2 + width**2))
+        log_head_jacobian += pt.log(pt.grad(warped, d))
     if (held := metric.conditionals) is None:
         return x, log_head_jacobian
 
@@ -57,7 +60,9 @@ def transport(posterior: Posterior, metric: Metric, u: Variable) -> tuple[Variab
     links = pt.zeros((count, structure.size))[owners, effects.link_source]
     links = links.set(values[effects.link_scale])[:, effects.coordinate]
     coupling = sp.csr_array(held.coupling[::-1], shape=(count, count)).toarray()
-    coupling += np.tril(np.matmul(held.loadings[:, 1], held.loadings[:, 0].T, dtype=float), -1)
+    coupling += np.tril(
+        np.matmul(held.loadings[:, 1], held.loadings[:, 0].T, dtype=float), -LAG - 1
+    )
     deviation = x[head] - held.head_centre
     boost = pt.exp(pt.dot(deviation[held.follows], held.rates.reshape(-1, count)))
     # The pull on each effect is `pull` less `coupled @ z`.

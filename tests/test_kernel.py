@@ -67,7 +67,7 @@ def test_one_substep_is_gamermans_step_with_held_weights():
     ratios = []
     for noise in rng.standard_normal((8, 3)):
         x = chain.coordinates.copy()
-        plan = Plan(np.array([noise]), np.array([np.pi / 2]), np.array([1]), np.array([-np.inf]))
+        plan = Plan(*(np.array([x]) for x in (noise, np.pi / 2, 1, -np.inf, 0)))
         batch = run_transitions(chain.whitened, chain.state, plan)
         star = batch.coordinates[0]
         np.testing.assert_allclose(star, held_proposal(x).mean + root @ noise, atol=1e-6)

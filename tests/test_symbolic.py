@@ -42,7 +42,7 @@ def test_same_moves_from_the_same_noise(name):
     for turn in np.linspace(0.2, 2.6, 16):
         numbers = rng.standard_normal(size), turn, np.log(rng.random())
         here, ratio, coordinates = graph(here, *numbers)
-        plan = Plan(*(np.array([x]) for x in (*numbers[:2], substeps, numbers[2])))
+        plan = Plan(*(np.array([x]) for x in (*numbers[:2], substeps, numbers[2], 0)))
         batch = run_transitions(walk.whitened, walk.state, plan)
         np.testing.assert_allclose(batch.coordinates[0], coordinates, rtol=1e-7, atol=1e-9)
         if np.isfinite(ratio):

@@ -7,7 +7,7 @@ import scipy.sparse as sp
 
 from pymc_biwls.density.density import WorkingModel
 from pymc_biwls.geometry.curvature import Curvature
-from pymc_biwls.geometry.transport import Conditionals
+from pymc_biwls.geometry.transport import LAG, Conditionals
 from pymc_biwls.matrices import (
     DenseFactor,
     Matrix,
@@ -24,6 +24,7 @@ from pymc_biwls.regression import FEW_LINKS, Structure
 from pymc_biwls.sparse_cholesky import Sparse, for_routines
 
 _WEAKEST = 1e-4  # a scale is held no smaller than this many of its effect's data sds
+_VECTORS = 16  # numbers that a loop takes at a time, leaving any rest to a slow one
 
 
 class _Factored(NamedTuple):
@@ -103,13 +104,15 @@ def _by_low_rank(
     root, loadings = root[is_used], np.empty((len(prior), 2, is_used.sum()))
     loadings[:, 0], noise, weight = root.T, np.eye(len(root)), np.empty(len(prior))
     bind(_absorb, prior, loadings, noise, weight)()
+    lags = -np.arange(1, LAG + 1)
+    bands = [np.einsum("ik,ik->i", loadings[-k:, 1], loadings[:k, 0]) for k in lags]
     alone = right / prior[:, None]
     return _Factored(
         shifts=alone - root.T @ (noise @ (root @ alone)) / prior[:, None],
         weight=weight,
         head_coupling=loadings[:, 1] @ head_root[is_used],
-        coupling=for_routines(sp.csr_array((len(prior), len(prior)))),
-        loadings=loadings.astype(np.float32),
+        coupling=for_routines(sp.diags_array(bands, offsets=lags, format="csr")),
+        loadings=np.pad(loadings.astype(np.float32), [(0, 0), (0, 0), (0, -len(root) % _VECTORS)]),
     )
 
 

@@ -10,6 +10,7 @@ from pymc_biwls.geometry.whitening import Whitened
 from pymc_biwls.regression import coordinates_in
 
 _DISTANCES = (0.8, 1.6, 2.4, 3.2, 4.2, 5.6, 8, 12, 18, 27, 40)  # in the metric's sds
+_PRIOR_GRID = np.linspace(-12, 12, 49)  # in the log of a scale
 _FALL = 9.0  # in log density, at which a profile ends
 _MOST_INFLATION = 2.5  # of a variance by correlation: a warp would bend a narrower ridge
 _FURTHEST, _WIDTH = 3.7, 1.0  # Normal scores, like the knees
@@ -26,14 +27,33 @@ def with_warp(density: Density, mode: Mode) -> Mode:
     places = structure.head.searchsorted(np.intersect1d(structure.head, has_term))
     units = np.eye(len(structure.head))[:, places] * (sds := metric.sds[places])
     is_loose = (metric.root.solve(units) ** 2).sum(axis=0) < _MOST_INFLATION
-    whitened, shapes = Whitened(density, metric), {}
+    whitened, shapes, local = Whitened(density, metric), {}, metric.local
     for place, sd in zip(places[is_loose], sds[is_loose], strict=True):
         if found := _hyperbola(*_profile(whitened, metric.root.matrix[place] / sd)):
             (level, slope, bend, knee), centre = found, metric.offset[place]
             shape = centre + sd * level, slope, bend, centre + sd * knee, sd * _WIDTH
             shapes[structure.head[place]] = shape
-    warp = Warp(np.array(list(shapes), dtype=int), np.reshape(list(shapes.values()), (-1, 5)))
-    return mode._replace(metric=metric._replace(warp=warp))
+    for name in structure.blocks if len(structure.local_scales) else ():
+        own = structure.mask([name])[structure.local_scales]
+        members = structure.local_scales[own]
+        if own.any() and (found := _hyperbola(*_prior_profile(density, mode.coordinates, members))):
+            shapes |= dict.fromkeys(members, (*found, _WIDTH))
+            local = local._replace(offset=np.where(own, 0, local.offset))
+    warp = Warp(np.array(list(shapes), dtype=int), np.reshape([*shapes.values()], (-1, 5)).T.copy())
+    return mode._replace(metric=metric._replace(warp=warp, local=local))
+
+
+def _prior_profile(
+    density: Density, coordinates: np.ndarray, members: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Of a typical one among many local scales, few of which the data move."""
+    places, moved, slopes = np.median(coordinates[members]) + _PRIOR_GRID, coordinates.copy(), []
+    for place in places:
+        moved[members] = place
+        slopes.append(np.median(density.other_gradient(moved)[members]))
+    heights = np.append(0, (np.convolve(slopes, [0.5, 0.5], "valid") * np.diff(places)).cumsum())
+    is_near = heights > heights.max() - 2 * _FALL
+    return places[is_near], heights[is_near] - heights.max()
 
 
 def _profile(whitened: Whitened, direction: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

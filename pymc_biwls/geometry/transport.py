@@ -22,6 +22,9 @@ from pymc_biwls.native.vector_math import add, dot, exp, log
 from pymc_biwls.regression import Effects
 from pymc_biwls.sparse_cholesky import Sparse
 
+LAG = 4
+"""An effect's loadings reach none of the next few, whose sums then need not wait for it."""
+
 
 class Conditionals(NamedTuple):
     """The working Gaussian's conditional of each effect, around the centres."""
@@ -38,7 +41,7 @@ class Conditionals(NamedTuple):
     coupling: Sparse
     """The same for earlier effects: strictly lower triangular."""
     loadings: np.ndarray
-    """(effects, 2, rank): `loadings[i, 1] @ loadings[j, 0]` adds to that for each earlier j."""
+    """(effects, 2, rank): `loadings[i, 1] @ loadings[j, 0]` adds to that for each j < i - LAG."""
     follows: np.ndarray = np.zeros(0, dtype=int)
     rates: np.ndarray = np.zeros((0, 0))
     """For each of those places in the head, the slopes in it of the log of w, and so of t."""
@@ -131,7 +134,8 @@ def _sweep(
         pull = notes.pull[i] - held.weight[i] * earlier
         for entry in range(coupling.start[i], coupling.start[i + 1]):
             pull -= coupling.entry[entry] * notes.deviation[coupling.column[entry]]
-        if len(loaded):
+        if len(loaded) and i > LAG:
+            add(loaded, notes.deviation[i - LAG - 1], held.loadings[i - LAG - 1, 0])
             pull -= dot(held.loadings[i, 1], loaded)
         pull *= notes.boost[i]
         mean = (sigma * pull + held.prior_precision[i] * held.prior_mean[i]) * spread * spread
@@ -140,8 +144,6 @@ def _sweep(
         z = tape.coordinates[j] = mean + spread * u[i]
         deviation = earlier + sigma * z - held.centre[i]
         notes.deviation[i], notes.pull[i], notes.mean[i] = deviation, pull, mean
-        if len(loaded):
-            add(loaded, deviation, held.loadings[i, 0])
 
 
 @loop
@@ -174,7 +176,9 @@ def colour_effects_back(
         i = np.uint64(len(gradient) - 1 - back)
         j, sigma, weight = effects.coordinate[i], notes.sigma[i], notes.boost[i] * held.weight[i]
         z, variance, by_own = tape.coordinates[j], notes.spread[i] ** 2, by_deviation[i]
-        if len(by_loaded):
+        if len(by_loaded) and back > LAG:
+            later = len(gradient) - back + LAG
+            add(by_loaded, -notes.pull[later], held.loadings[later, 1])
             by_own += dot(held.loadings[i, 0], by_loaded)
         by_z = tape.gradient[j] + sigma * by_own
         gradient[i], by_pull = by_z * notes.spread[i], by_z * sigma * variance * notes.boost[i]
@@ -185,8 +189,6 @@ def colour_effects_back(
         notes.boost[i] = 0.5 * sigma * (by_sigma + by_z * variance * notes.pull[i])
         for entry in range(coupling.start[i], coupling.start[i + 1]):
             by_deviation[coupling.column[entry]] -= coupling.entry[entry] * by_pull
-        if len(by_loaded):
-            add(by_loaded, -by_pull, held.loadings[i, 1])
         linked_back(effects, tape, i, by_own - held.weight[i] * by_pull)
         notes.pull[i] = by_pull
     for k, head_coupling in enumerate(held.head_coupling):

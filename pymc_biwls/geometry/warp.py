@@ -1,4 +1,4 @@
-"""A hyperbola for each skewed coordinate of the head, under which it is nearly Normal.
+"""A hyperbola for each skewed coordinate, under which it is nearly Normal.
 
 The log of a scale that may be zero has one long tail and one steep side. The metric is linear in y:
 
@@ -13,19 +13,20 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_biwls.density.stages import Tape
-from pymc_biwls.native.routine import loop
+from pymc_biwls.native.routine import loop, summing
+from pymc_biwls.native.vector_math import log
 
 
 class Warp(NamedTuple):
     coordinate: np.ndarray = np.zeros(0, dtype=int)
-    shapes: np.ndarray = np.zeros((0, 5))
+    shapes: np.ndarray = np.zeros((5, 0))
     """Rows of level, slope, bend, knee and width."""
 
     def undone(self, coordinates: np.ndarray) -> np.ndarray:
         """With y for each warped one of the coordinates, which lie along the last axis."""
         if not len(self.coordinate):
             return coordinates
-        (level, slope, bend, knee, width), result = self.shapes.T, coordinates.copy()
+        (level, slope, bend, knee, width), result = self.shapes, coordinates.copy()
         rise, square = coordinates[..., self.coordinate] - level, slope**2 - bend**2
         root = np.hypot(rise, np.sqrt(square) * width)
         result[..., self.coordinate] = knee + (slope * rise - bend * root) / square
@@ -34,23 +35,29 @@ class Warp(NamedTuple):
 
 @loop
 def apply_warp(warp: Warp, notes: np.ndarray, tape: Tape) -> None:
-    """From y to the coordinates. `notes` get each one's slope, and the slope of its log."""
+    """From y to the coordinates. `notes` get those, their slopes, and the slopes of their logs."""
+    level, slope, bend, knee, width = warp.shapes
     for k, j in enumerate(warp.coordinate):
-        level, slope, bend, knee, width = warp.shapes[k]
-        d = tape.coordinates[j] - knee
-        root = math.sqrt(d * d + width * width)
-        tape.coordinates[j] = level + slope * d + bend * root
-        notes[k, 0] = slope + bend * d / root
-        notes[k, 1] = bend * width * width / (root * root * root * notes[k, 0])
+        notes[0, k] = tape.coordinates[np.uint64(j)] - knee[k]
+    for k in range(len(level)):
+        d, square = notes[0, k], notes[0, k] ** 2 + width[k] ** 2
+        root = math.sqrt(square)
+        rise = slope[k] * root + bend[k] * d
+        notes[0, k] = level[k] + slope[k] * d + bend[k] * root
+        notes[1, k], notes[2, k] = rise / root, bend[k] * width[k] ** 2 / (square * rise)
+    for k, j in enumerate(warp.coordinate):
+        tape.coordinates[np.uint64(j)] = notes[0, k]
 
 
-@loop
+@summing
 def add_warp_jacobian(warp: Warp, notes: np.ndarray, tape: Tape) -> None:
+    total = 0.0
     for k in range(len(warp.coordinate)):
-        tape.log_f[0] += math.log(notes[k, 0])
+        total += log(notes[1, k])
+    tape.log_f[0] += total
 
 
 @loop
 def apply_warp_back(warp: Warp, notes: np.ndarray, tape: Tape) -> None:
     for k, j in enumerate(warp.coordinate):
-        tape.gradient[j] = tape.gradient[j] * notes[k, 0] + notes[k, 1]
+        tape.gradient[j] = tape.gradient[j] * notes[1, k] + notes[2, k]

@@ -35,7 +35,7 @@ class Whitening:
         there: list[Routine] = []
         inverse: list[Routine] = []
         if len(metric.warp.coordinate):
-            arguments = metric.warp, np.zeros((len(metric.warp.coordinate), 2)), tape
+            arguments = metric.warp, np.zeros((3, len(metric.warp.coordinate))), tape
             forward.append(bind(warp.apply_warp, *arguments))
             there.append(bind(warp.add_warp_jacobian, *arguments))
             backward.insert(0, bind(warp.apply_warp_back, *arguments))

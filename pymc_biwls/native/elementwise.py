@@ -47,6 +47,10 @@ def one_element(inputs: Sequence[Variable], output: Variable) -> tuple[list[Vari
             return pt.constant(x.data.reshape(()), dtype=x.dtype)
         if kind is ops.DimShuffle and list(node.op.shuffle) == sorted(node.op.shuffle):
             return scalar(node.inputs[0])
+        if kind is ops.Alloc:
+            source = node.inputs[0]
+            if source.broadcastable == x.broadcastable or not is_long(source):
+                return scalar(source)
         if node and isinstance(node.op, Elemwise) and len(node.outputs) == 1:
             if all(y.broadcastable == x.broadcastable for y in filter(is_long, node.inputs)):
                 return node.op(*map(scalar, node.inputs))
@@ -69,7 +73,8 @@ def one_element(inputs: Sequence[Variable], output: Variable) -> tuple[list[Vari
         return reduce(pt.and_, parts, pt.constant(True))
 
     element = scalar(output)
-    if not met.issuperset(filter(is_long, inputs)):
+    long = set(filter(is_long, inputs))  # which alone can tell the loop its length
+    if not long <= met or is_long(output) != bool(long):
         raise NotElementwise
     return [scalars[x] for x in inputs], element
 
