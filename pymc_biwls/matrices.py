@@ -75,9 +75,16 @@ def symmetric(blocks: dict[tuple[int, int], Matrix], edges: list[int]) -> Matrix
         for (k, m), block in blocks.items():
             whole[edges[k] : edges[k + 1], edges[m] : edges[m + 1]] = block
         return whole
-    parts = [(sp.coo_array(block), edges[k], edges[m]) for (k, m), block in blocks.items()]
-    entries, *places = np.hstack([(x.data, x.row + top, x.col + left) for x, top, left in parts])
+    parts = [np.add(_entries(x), [[0], [edges[k]], [edges[m]]]) for (k, m), x in blocks.items()]
+    entries, *places = np.hstack(parts)
     return sp.csr_array((entries, np.array(places, dtype=int)), shape=(edges[-1], edges[-1]))
+
+
+def _entries(matrix: Matrix) -> list[np.ndarray]:
+    """Those that are not zero, their rows and their columns."""
+    if sp.issparse(matrix):
+        return [(matrix := matrix.tocoo()).data, *matrix.coords]
+    return [matrix[places := np.nonzero(matrix)], *places]
 
 
 class Squared:

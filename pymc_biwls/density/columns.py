@@ -103,7 +103,8 @@ def load_blocks(table: np.ndarray, rows: np.ndarray, blocks: np.ndarray) -> None
     """Copy the rows from `rows[0]` up to `rows[1]`."""
     for first in range(rows[0], rows[1], BLOCK):
         count, block = min(BLOCK, rows[1] - first), blocks[(first - rows[0]) // BLOCK]
-        for column, target in enumerate(block):
+        for column in range(len(block)):
+            target = block[column]
             address, stride = table[column, 0] + first * table[column, 1], table[column, 1]
             if table[column, 2] == 0:
                 for i in range(count):

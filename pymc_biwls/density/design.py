@@ -1,7 +1,7 @@
 """The columns of a likelihood's predictors, laid out for a pass that stays in cache."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ import scipy.sparse as sp
 
 from pymc_biwls.density.columns import BLOCK, CHUNK, BorrowedColumns, Rows, StoredColumns
 from pymc_biwls.families.expansion import weight_pairs
-from pymc_biwls.matrices import Matrix, compact, is_small, symmetric
+from pymc_biwls.matrices import Matrix, is_small, symmetric
 from pymc_biwls.regression import Predictor
 from pymc_biwls.sparse_cholesky import Sparse, for_routines
 
@@ -164,20 +164,26 @@ class Design:
         if self.is_borrowed:
             weighted = StoredColumns(weights)
             return sum(each(lambda x: self.part(x).gram(weighted.take(x).blocks), self.chunks()))
-        count = len(self.sparse)
-        if count > 1 and is_small(self.columns, self.rows):
+        count, has_sparse = len(self.sparse), self.columns > self.dense.count
+        if (count > 1 or has_sparse) and is_small(self.columns, self.rows):
             return self._small_gram(weights)
-        blocks: dict[tuple[int, int], Matrix] = {}  # each predictor's dense columns, then sparse
-        for pair, (k, m) in enumerate(weight_pairs(count)):
-            if (weight := weights[:, pair]).any() or k == m:
-                blocks[k, m] = self._dense_product(k, m, weight)
-                for one, other in {(k, m), (m, k)}:
-                    if self.sparse[one].shape[1]:
-                        weighted = self._compact[one].T * weight.ravel()[: self.rows]
-                        columns = self.dense.matrix(self._span(other))[:, : self.rows]
-                        blocks[count + one, other] = weighted @ columns.T
-                        blocks[count + one, count + other] = weighted @ self._compact[other]
-        return symmetric(blocks, [*self.dense_start[:-1], *self.sparse_start])
+        blocks: dict[tuple[int, int], Matrix] = {  # each predictor's dense columns, then all sparse
+            (k, m): self._dense_product(k, m, weights[:, pair])
+            for pair, (k, m) in enumerate(weight_pairs(count))
+            if k == m or weights[:, pair].any()
+        }
+        if has_sparse:
+            by_row = weights.transpose(0, 2, 1).reshape(-1, weights.shape[1])[: self.rows]
+            columns, transposed = self._by_row
+            diagonal = np.arange(self.rows + 1)
+            blocks_of_w = by_row[:, _pair_places(count)], diagonal[:-1], diagonal
+            weighted = transposed @ sp.bsr_array(blocks_of_w, shape=(columns.shape[0],) * 2).tocsr()
+            for k in np.flatnonzero(np.diff(self.dense_start)).tolist():
+                own = weighted[:, k::count] if count > 1 else weighted
+                blocks[count, k] = own @ self.dense.matrix(self._span(k))[:, : self.rows].T
+            product = weighted @ columns
+            blocks[count, count] = product.toarray() if is_small(*product.shape) else product
+        return symmetric(blocks, [*self.dense_start, self.columns])
 
     def _small_gram(self, weights: np.ndarray) -> np.ndarray:
         """With one product for each predictor, where one for each pair would be mostly overhead."""
@@ -201,10 +207,7 @@ class Design:
         """All the columns, each one's predictor, and the place of each pair's weights."""
         parts = self.dense.matrix()[:, : self.rows], *(x.T.toarray() for x in self.sparse)
         count, sizes = len(self.sparse), [*np.diff(self.dense_start), *np.diff(self.sparse_start)]
-        pairs = np.zeros((count, count), dtype=int)
-        for place, (k, m) in enumerate(weight_pairs(count)):
-            pairs[k, m] = pairs[m, k] = place
-        return np.vstack(parts), np.repeat(np.arange(2 * count) % count, sizes), pairs
+        return np.vstack(parts), np.repeat(np.arange(2 * count) % count, sizes), _pair_places(count)
 
     def plain_gram(self, crossed: bool = False) -> Matrix:
         """With one weight, in sum 1, on each row's predictors and, if `crossed`, their pairs."""
@@ -214,8 +217,11 @@ class Design:
         return self.gram(np.broadcast_to(weights, (self.blocks, len(weights), BLOCK)))
 
     @cached_property
-    def _compact(self) -> list[Matrix]:
-        return list(map(compact, self.sparse))
+    def _by_row(self) -> tuple[sp.csr_array, sp.csr_array]:
+        """The sparse columns, with a row for each predictor of each row; and their transpose."""
+        stacked, count = sp.block_diag(self.sparse, "csr"), len(self.sparse)
+        stacked = stacked[np.arange(count * self.rows).reshape(count, -1).T.ravel()]
+        return stacked, stacked.T.tocsr()
 
     def _span(self, predictor: int) -> slice:
         return slice(self.dense_start[predictor], self.dense_start[predictor + 1])
@@ -231,6 +237,15 @@ class Design:
             else:
                 total += columns.matrix(self._span(k), weight) @ columns.matrix(self._span(m)).T
         return total
+
+
+@cache
+def _pair_places(predictors: int) -> np.ndarray:
+    """For each two predictors, the place of their weight among a row's."""
+    places = np.zeros((predictors, predictors), dtype=int)
+    for place, (k, m) in enumerate(weight_pairs(predictors)):
+        places[k, m] = places[m, k] = place
+    return places
 
 
 @lru_cache(maxsize=4)

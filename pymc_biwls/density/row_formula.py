@@ -62,10 +62,10 @@ def _build(formula: Callable, family: Family, predictors: int, first: int, width
     def run(inputs: np.ndarray, results: np.ndarray, rows: np.ndarray, work: np.ndarray) -> None:
         for first in range(0, rows[0], BLOCK):
             count = min(BLOCK, rows[0] - first)
-            for k, source in enumerate(inputs):
-                copy(source[first:], work[k * BLOCK : k * BLOCK + count])
+            for k in range(len(inputs)):
+                copy(inputs[k][first:], work[k * BLOCK : k * BLOCK + count])
             compute(count, work, work, work)
-            for k, target in enumerate(results):
-                copy(work[(width + k) * BLOCK :], target[first : first + count])
+            for k in range(len(results)):
+                copy(work[(width + k) * BLOCK :], results[k][first : first + count])
 
     return run

@@ -111,7 +111,8 @@ def add_shards(shards: np.ndarray, log_f: np.ndarray, scores: np.ndarray) -> Non
     """Add up, in a fixed order, and clear rows of (log density, scores)."""
     for j in range(len(scores)):
         scores[j] = 0.0
-    for shard in shards:
+    for k in range(len(shards)):
+        shard = shards[k]
         log_f[0] += shard[0]
         for j in range(len(scores)):
             scores[j] += shard[1 + j]

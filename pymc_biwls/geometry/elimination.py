@@ -121,11 +121,11 @@ def _absorb(prior: np.ndarray, loadings: np.ndarray, noise: np.ndarray, weight: 
     """From the last effect up, integrate each into the rows' `noise`, held as its precision."""
     for i in range(len(prior) - 1, -1, -1):
         column, weighted = loadings[i, 0], loadings[i, 1]
-        for k, row in enumerate(noise):
-            weighted[k] = dot(row, column)
+        for k in range(len(noise)):
+            weighted[k] = dot(noise[k], column)
         weight[i] = max(dot(weighted, column), 0.0)
-        for k, row in enumerate(noise):
-            add(row, -weighted[k] / (prior[i] + weight[i]), weighted)
+        for k in range(len(noise)):
+            add(noise[k], -weighted[k] / (prior[i] + weight[i]), weighted)
 
 
 def _standardiser(structure: Structure, values: np.ndarray, scale: np.ndarray) -> Matrix:

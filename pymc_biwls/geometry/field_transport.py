@@ -197,7 +197,8 @@ def _prepare(held: FieldMap, work: Work, tape: Tape) -> None:
     """All that depends on the head alone, with the log Jacobian."""
     _assemble(held.assembly, work, tape)
     tape.log_f[0] -= _factorise(held, work.factor.entry, work.moved)
-    for a, vector in enumerate(work.vectors):
+    for a in range(len(work.vectors)):
+        vector = work.vectors[a]
         if a < len(held.sums):
             add(vector, 1.0, held.sums[a])
         solve_lower(work.factor, vector)
@@ -211,8 +212,8 @@ def _prepare(held: FieldMap, work: Work, tape: Tape) -> None:
 @loop
 def colour_field(held: FieldMap, work: Work, tape: Tape, u: np.ndarray) -> None:
     _prepare(held, work, tape)
-    for i, pull in enumerate(work.vectors[-1]):
-        work.white[i] = pull + u[i]
+    for i in range(len(u)):
+        work.white[i] = work.vectors[-1, i] + u[i]
     for a in range(len(held.sums) - 1, -1, -1):
         work.overlaps[a, a] = _shrink(work.vectors[a], work.stretches[a], work.white)
     for i in range(len(u)):
@@ -246,7 +247,8 @@ def colour_field_back(
         gradient[i] = tape.gradient[j]
     solve_lower(work.factor, gradient)
     _subtract_outer(by.factor, work.moved, gradient)
-    for a, q in enumerate(vectors[:-1]):
+    for a in range(len(held.sums)):
+        q = vectors[a]
         _shrink_back(q, stretches[a], overlaps[a, a], work.white, by.vectors[a], gradient)
         add(by.vectors[a], -1.0 / stretches[a] ** 2, q)
     add(by.vectors[-1], 1.0, gradient)

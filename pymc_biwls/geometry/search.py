@@ -41,15 +41,17 @@ def find_modes(curvature: Curvature, firsts: Sequence[np.ndarray]) -> list[Mode]
     first = climb(curvature, start, tolerance=_LAST_STEP if is_rough else None)
     check_proper(curvature, first)
 
-    search = _Search(curvature, [first])
+    search, whitened = _Search(curvature, [first]), Whitened(curvature.density, first.metric)
     with np.errstate(all="ignore"):
         with suppress(*_LOST):
             for point in starts.with_other_dispersions(curvature, first):
-                search.leads_elsewhere(Whitened(curvature.density, first.metric), point)
+                search.leads_elsewhere(whitened, point)
         structure, parts = curvature.structure, curvature.density.layout.parts
         is_known = structure.is_linear and not structure.priors.has_unknown_shape
         if not is_known or any(part.is_unsure for part in parts):
-            search.climb_from(firsts[:1] if best else [])
+            if best:
+                with suppress(*_LOST):
+                    search.leads_elsewhere(whitened, firsts[0])
             search.scatter(firsts[0])
         search.scan()
     if search.modes[0] is not first:
@@ -97,6 +99,7 @@ class _Search:
         self._curvature, self._density = curvature, curvature.density
         self.modes, self._scanned = list(modes), list(scanned)
         self._reached = list(modes)
+        """Summits, and scouts' ends that led to them, each with the summit's metric."""
         self._has_valleys = any(part.family.has_valleys for part in self._density.layout.parts)
 
     def weighty(self) -> list[Mode]:
@@ -123,7 +126,9 @@ class _Search:
                 ends = (whitened.whitening.whiten(x)[0] for x in (end, mode.coordinates))
                 if abs(np.subtract(*ends)).max() < _SAME:
                     return False
-        return self.climb_from([end])
+        is_new = self.climb_from([end])
+        self._reached.append(self._reached[-1]._replace(coordinates=end))
+        return is_new
 
     def scan(self) -> None:
         while new := [x for x in self.weighty() if not any(x is y for y in self._scanned)]:

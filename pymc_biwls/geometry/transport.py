@@ -117,8 +117,8 @@ def _prepare(effects: Effects, held: Conditionals, notes: Notes, tape: Tape) -> 
     for i in range(len(sigma)):
         log_jacobian += log(spread[i])
     tape.log_f[0] += log_jacobian
-    for k, coupling in enumerate(held.head_coupling):
-        add(notes.pull, held.head_centre[k] - tape.coordinates[held.head[k]], coupling)
+    for k in range(len(held.head_coupling)):
+        add(notes.pull, held.head_centre[k] - tape.coordinates[held.head[k]], held.head_coupling[k])
 
 
 @loop
@@ -191,7 +191,7 @@ def colour_effects_back(
             by_deviation[coupling.column[entry]] -= coupling.entry[entry] * by_pull
         linked_back(effects, tape, i, by_own - held.weight[i] * by_pull)
         notes.pull[i] = by_pull
-    for k, head_coupling in enumerate(held.head_coupling):
-        tape.gradient[held.head[k]] -= dot(head_coupling, notes.pull)
+    for k in range(len(held.head_coupling)):
+        tape.gradient[held.head[k]] -= dot(held.head_coupling[k], notes.pull)
     for k, place in enumerate(held.follows):
         tape.gradient[held.head[place]] += dot(held.rates[k], notes.boost)

@@ -94,10 +94,10 @@ def _key() -> str:
 @summing
 def _squared_length(root: np.ndarray, move: np.ndarray) -> float:
     total = 0.0
-    for row in root:
+    for i in range(len(root)):
         product = 0.0
         for j in range(len(move)):
-            product += row[j] * move[j]
+            product += root[i, j] * move[j]
         total += product * product
     return total
 

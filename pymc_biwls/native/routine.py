@@ -49,6 +49,7 @@ def loop(function: Callable, *, reorder: bool = False, may_allocate: bool = Fals
     """Jit a function for other compiled code. Only with `reorder` may its sums be regrouped.
 
     It is inlined, so that loops around it vectorise: a call would also copy seven words an array.
+    Take a matrix's rows by index: a loop over a row that an iterator gave does not vectorise.
     """
     return numba.njit(
         function,
