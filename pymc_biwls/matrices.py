@@ -96,10 +96,10 @@ class Squared:
     def __matmul__(self, other: Matrix) -> np.ndarray:
         return self.root.T @ self.between(other).root
 
-    def __truediv__(self, number: float) -> "Squared":
+    def __truediv__(self, number: float) -> Squared:
         return Squared(self.root / np.sqrt(number))
 
-    def between(self, other: Matrix) -> "Squared":
+    def between(self, other: Matrix) -> Squared:
         """With `other` on its right, and the transpose on its left."""
         return Squared((other.T @ self.root.T).T)
 

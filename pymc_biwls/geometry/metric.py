@@ -22,7 +22,7 @@ class Diagonal(NamedTuple):
     offset: np.ndarray = np.zeros(0)
     sds: np.ndarray = np.zeros(0)
 
-    def corrected(self, draws: np.ndarray, gradients: np.ndarray) -> "Diagonal":
+    def corrected(self, draws: np.ndarray, gradients: np.ndarray) -> Diagonal:
         """As `Metric.corrected`, one by one. The gradients are in u."""
         share = _PRIOR_DRAWS / len(draws)
         ratio = (draws.var(axis=0) / self.sds**2 + share) / (gradients.var(axis=0) + share)
@@ -47,14 +47,14 @@ class Metric(NamedTuple):
         """u for head coordinates, which lie along the last axis."""
         return self.root.solve((head - self.offset).T).T
 
-    def in_place_of(self, old: "Metric") -> "Metric":
+    def in_place_of(self, old: Metric) -> Metric:
         """With what was measured once, at the mode."""
         held = self.conditionals
         if isinstance(held, Conditionals) and isinstance(old.conditionals, Conditionals):
             held = held._replace(follows=old.conditionals.follows, rates=old.conditionals.rates)
         return self._replace(conditionals=held, warp=old.warp)
 
-    def moved(self, centre: np.ndarray, covariance: np.ndarray | None = None) -> "Metric":
+    def moved(self, centre: np.ndarray, covariance: np.ndarray | None = None) -> Metric:
         """The metric under which u of this centre and covariance would be standard."""
         metric = self._replace(offset=self.offset + self.root.colour(centre))
         if covariance is None:

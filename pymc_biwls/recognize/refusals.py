@@ -61,7 +61,7 @@ def _refuse_varying_shapes(name: str, reader: LinearReader, term: Variable) -> N
 def refuse_without_gradient(name: str, reader: LinearReader, term: Variable) -> None:
     try:
         pytensor.grad(term.sum(), list(reader.sampled), disconnected_inputs="ignore")
-    except (NotImplementedError, NullTypeGradError):
+    except NotImplementedError, NullTypeGradError:
         raise Unsuitable(f"PyTensor has no gradient for the log density of '{name}'.") from None
 
 
@@ -96,7 +96,7 @@ def _is_seamless(reader: LinearReader, test: Variable, outputs: list[Variable]) 
                 evaluate(outputs, point | meeting | {test: np.full(shape, x)})
                 for x in (False, True)
             )
-            if all(map(np.allclose, *ends)):
+            if all(map(np.allclose, *ends, strict=True)):
                 return True
     return False
 
