@@ -51,6 +51,10 @@ class Predictor(NamedTuple):
     dense_multipliers: np.ndarray
     sparse_multipliers: np.ndarray
 
+    @property
+    def multipliers(self) -> np.ndarray:
+        return np.append(self.dense_multipliers, self.sparse_multipliers)
+
     def is_constant(self) -> bool:
         return not self.sparse.nnz and all(column.min() == column.max() for column in self.dense)
 

@@ -7,7 +7,7 @@ from pymc_biwls import BIWLSMetropolis, UnsupportedModelError, posterior
 from pymc_biwls.chain import Chain
 from pymc_biwls.mcmc import kernel, textbook, transition
 from pymc_biwls.mcmc.held import Scheme
-from tests import test_known_answers, test_step
+from tests import test_geometry, test_known_answers, test_step
 from tests.checks import WrongExpectation, drop_other_terms, through_sample
 
 
@@ -35,6 +35,12 @@ def test_reverse_density_dropped(edit_kernel, proposal):
     )
     with pytest.raises(WrongExpectation):
         test_known_answers.test_skewed_posterior_closely(proposal)
+
+
+def test_way_back_not_checked(edit_kernel):
+    edit_kernel("is_irreversible", lambda back: abs(back) < 0)
+    with pytest.raises(WrongExpectation):
+        test_geometry.test_paths_that_are_often_retried()
 
 
 def test_log_determinant_dropped(edit_kernel):

@@ -20,13 +20,18 @@ TERMS |= {
     for name in ("islands", "process and walk")
 }
 TERMS["curved"] = lambda: pm.Normal("top", 2) * pt.tanh(EFFECTS["nested"][1]() + X[:, 1])
+TERMS["noisy"] = TERMS["nested"]
 TERMS["wide"] = lambda: wide_term(len(Y), 400)
 
 
 @pytest.mark.parametrize("name", TERMS)
 def test_same_moves_from_the_same_noise(name):
     with pm.Model():
-        pm.Bernoulli("y", logit_p=pm.Normal("a") + TERMS[name](), observed=Y)
+        eta = pm.Normal("a") + TERMS[name]()
+        if name == "noisy":
+            pm.Normal("y", eta, pm.HalfNormal("noise"), observed=Y)
+        else:
+            pm.Bernoulli("y", logit_p=eta, observed=Y)
         posterior = BIWLSMetropolis().posterior
     rng, size, substeps = np.random.default_rng(0), posterior.layout.structure.size, 2
     chain = Chain(posterior, posterior.initial_point, rng)

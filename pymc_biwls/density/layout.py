@@ -127,11 +127,11 @@ def lay_out(regression: Regression, with_effects: bool = True) -> Layout:
         if likelihood.family.is_least_squares and design.is_shared[0]:
             concave = len(predictors)  # around one mean, so is it in the log scale
         loose = [x for k, x in enumerate(predictors) if k >= concave and not design.is_shared[k]]
-        rows = (np.append(x.dense_multipliers, x.sparse_multipliers) for x in loose)
-        is_unsure = not concave or any((mixing[x].indices != structure.size).any() for x in rows)
+        values = (mixing[x.multipliers].indices for x in loose)
+        is_unsure = not concave or any((x != structure.size).any() for x in values)
         part = Part(likelihood.name, likelihood.family, design, is_unsure)
         parts.append(part if with_effects and _is_tall(design, part.family) else part.stored())
-        multipliers += [np.append(x.dense_multipliers, x.sparse_multipliers) for x in predictors]
+        multipliers += [x.multipliers for x in predictors]
         dense += (own := [x.dense_multipliers for x in predictors])
         order += [*own, *(x.sparse_multipliers for x in predictors)]
     is_plain = with_effects and not (structure.fields or len(structure.effects.link_source))
@@ -150,9 +150,9 @@ def lay_out(regression: Regression, with_effects: bool = True) -> Layout:
         name = parts[0].name if parts else next(iter(structure.blocks))
         raise too_wide(name, len(structure.head), MAX_DENSE_COEFFICIENTS)
     leaves, terms = [leaf for leaf, _ in structure.leaves], structure.priors.other_terms
-    code = ([UserCode(*piece) for piece in pieces] for pieces in (leaves, terms))
+    leaf_code, term_code = ([UserCode(*piece) for piece in pieces] for pieces in (leaves, terms))
     operators = for_routines(mixing), for_routines(mixing.T.tocsr())
-    return Layout(structure, parts, mixing, operators, fields, *code, has_few_rows)
+    return Layout(structure, parts, mixing, operators, fields, leaf_code, term_code, has_few_rows)
 
 
 def is_long(rows: int, columns: int) -> bool:

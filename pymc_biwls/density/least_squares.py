@@ -51,5 +51,5 @@ def compressed(
     shortened = [
         part([x[:width] for x in other.dense], other.dense_multipliers) for other in others
     ]
-    first = part(columns, np.append(mean.dense_multipliers, mean.sparse_multipliers))
+    first = part(columns, mean.multipliers)
     return [first, *shortened], [outcome]

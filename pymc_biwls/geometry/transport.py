@@ -48,7 +48,7 @@ class Conditionals(NamedTuple):
 
     def routines(self, leaves: Leaves, u: np.ndarray, gradient: np.ndarray) -> list[Routine]:
         """From the effects' `u` to the tape, from the tape to `gradient`, and back to `u`."""
-        notes = Notes(*np.zeros((6, len(u))), np.zeros(self.loadings.shape[2]))
+        notes = Notes._make([*np.zeros((6, len(u))), np.zeros(self.loadings.shape[2])])
         uses = (colour_effects, u), (colour_effects_back, gradient), (whiten_effects, u)
         return [bind(function, leaves.effects, self, notes, leaves.tape, x) for function, x in uses]
 
@@ -168,8 +168,8 @@ def colour_effects_back(
 ) -> None:
     """The gradient in the effects' u, and their share of that in the scales and the head."""
     coupling, by_deviation, by_loaded = held.coupling, notes.deviation, notes.loaded
-    for i in range(len(by_deviation)):
-        by_deviation[i] = 0.0
+    for k in range(len(by_deviation)):
+        by_deviation[k] = 0.0
     for k in range(len(by_loaded)):
         by_loaded[k] = 0.0
     for back in range(len(gradient)):

@@ -44,16 +44,13 @@ def ran_further(short: Batch, doubled: Batch) -> bool:
 
 def with_repeats(layout: Layout, metric: Metric, scheme: Scheme, draws: Batch) -> Scheme:
     """Take several transitions to a draw where one leaves the slowest coordinate correlated."""
-    structure = layout.structure
-    doubt, wanted, least = (
-        np.full(structure.size, largest_noise(draws.coordinates)),
-        _CORRELATION,
-        1,
-    )
+    structure, wanted, least = layout.structure, _CORRELATION, 1
+    doubt = np.full(structure.size, largest_noise(draws.coordinates))
     doubt[structure.head] = largest_noise(draws.coordinates[:, structure.head])
     if structure.has_scales or scheme.fineness > _SKEWED:
-        slow = [*coordinates_in(structure.blocks, structure.priors.other_terms), *structure.drivers]
-        doubt[slow := np.intersect1d(structure.head, slow).astype(int)] = 0
+        has_term = coordinates_in(structure.blocks, structure.priors.other_terms)
+        slow = np.intersect1d(structure.head, [*has_term, *structure.drivers]).astype(int)
+        doubt[slow] = 0
         if is_cheap(layout) or (len(slow) and not structure.has_scales):
             wanted, least = _CHEAP_CORRELATION, 2
         elif structure.has_scales and (scheme.turns > _ROAMING or _is_loose(layout, metric)):

@@ -72,6 +72,11 @@ def is_accurate(log_ratio: Variable) -> Variable:
     return abs(log_ratio) < _LARGEST_ERROR
 
 
+def is_irreversible(coarser_way_back: Variable) -> Variable:
+    """Whether the way back, of that log ratio, would stop at a coarser path than the way there."""
+    return is_accurate(coarser_way_back)
+
+
 def impulse(gradient: Variable, guide: Variable, stride: Variable) -> Variable:
     """The gradient for a kick after `stride` sub-steps that followed a `guide`'s gradient alone."""
     return guide + stride * (gradient - guide)

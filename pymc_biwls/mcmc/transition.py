@@ -93,6 +93,7 @@ def _build() -> Callable:
     log_noise_density = jit_formula(kernel.log_noise_density)
     log_hastings_ratio = jit_formula(kernel.log_hastings_ratio)
     impulse, is_accurate = jit_formula(kernel.impulse), jit_formula(kernel.is_accurate)
+    is_irreversible = jit_formula(kernel.is_irreversible)
 
     @summing
     def log_q(v: np.ndarray) -> float:
@@ -163,7 +164,7 @@ def _build() -> Callable:
             cut = plan.angle[i] / 2**coarser, plan.substeps[i] << coarser
             back, taken = follow(path, end, noise, *cut)
             substeps += taken
-            if is_accurate(back):
+            if is_irreversible(back):
                 return first, log_ratio, substeps, False
         copy(end.u, path.point.u)
         call(path.density[0], VALUE)
