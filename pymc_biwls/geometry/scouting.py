@@ -32,7 +32,8 @@ def scouted(whitened: Whitened, start: Point, passes: int = 400, home: float = 0
     here = start.copy()
     if here.height > -np.inf:
         size, halt = len(here.u), whitened.density.halt
-        trail = Trail(*map(np.zeros, [(_MEMORY, size), (_MEMORY, size), _MEMORY, size]))
+        steps, changes = np.zeros((2, _MEMORY, size))
+        trail = Trail(steps, changes, np.zeros(_MEMORY), np.zeros(size))
         handle, limits = np.array([whitened.routine.handle]), np.array([passes, home**2], float)
         routine = bind(_ascend, handle, halt.flag, limits, here, whitened.point, trail)
         halt.watch(routine, passes * whitened.density.work)
