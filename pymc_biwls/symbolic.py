@@ -38,12 +38,11 @@ def transport(posterior: Posterior, metric: Metric, u: Variable) -> tuple[Variab
     if len(local):
         x = x[local].set(metric.local.offset + metric.local.sds * u[len(head) : first])
     log_head_jacobian = pt.constant(metric.root.log_determinant)
-    for j, (level, slope, bend, knee, width) in zip(
-        metric.warp.coordinate, metric.warp.shapes.T, strict=True
-    ):
-        d = x[j] - knee
-        x = x[j].set(warped := level + slope * d + bend * pt.sqrt(d**2 + width**2))
-        log_head_jacobian += pt.log(pt.grad(warped, d))
+    if len(skewed := metric.warp.coordinate):
+        level, slope, bend, knee, width = metric.warp.shapes
+        d = x[skewed] - knee
+        x = x[skewed].set(warped := level + slope * d + bend * pt.sqrt(d**2 + width**2))
+        log_head_jacobian += pt.log(pt.grad(warped.sum(), d)).sum()
     if (held := metric.conditionals) is None:
         return x, log_head_jacobian
 
@@ -121,7 +120,10 @@ def _values(posterior: Posterior, x: Variable) -> Variable:
     values = pt.ones(posterior.layout.mixing.shape[1])[: structure.size].set(x)
     for leaf, span in structure.leaves:
         values = values[span].set(_at(posterior, x, leaf.output).ravel())
-    for result, left, right in structure.products:
+    products = structure.products
+    while len(products):  # all at once whose factors are ready
+        must_wait = np.isin(products[:, 1:], products[:, 0]).any(axis=1)
+        (result, left, right), products = products[~must_wait].T, products[must_wait]
         values = values[result].set(values[left] * values[right])
     return values
 

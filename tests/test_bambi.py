@@ -48,8 +48,8 @@ def test_read_exactly(formula, family, link, expected):
 
 
 OUTCOMES = {
-    "share": "asymmetriclaplace beta exgaussian exponential gamma gaussian laplace t vonmises wald "
-    "weibull",
+    "share": "asymmetriclaplace beta exgaussian exponential gamma gaussian laplace lognormal t "
+    "vonmises wald weibull",
     "count": "hurdle_gamma hurdle_lognormal hurdle_negativebinomial hurdle_poisson "
     "negativebinomial poisson zero_inflated_negativebinomial zero_inflated_poisson",
     "p(count, 12)": "beta_binomial binomial zero_inflated_binomial",

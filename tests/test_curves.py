@@ -11,6 +11,7 @@ from pymc_biwls import BIWLSMetropolis, UnsupportedModelError, explain
 from pymc_biwls.benchmark import curves
 from pymc_biwls.families.funnels import funnels
 from pymc_biwls.geometry.metric import Metric
+from pymc_biwls.matrices import DenseFactor
 from pymc_biwls.mcmc import warmup
 from tests.checks import (
     assert_distribution,
@@ -78,6 +79,14 @@ def test_conditional_logit_in_uneven_strata(total):
     totals = (logsumexp(np.outer(x[k == STRATUM], b), axis=0) for k in range(40))
     height = x[cases].sum() * b - sum(totals) + norm.logpdf(b, 0, 2)
     assert_distribution(through_sample(model).posterior["b"], *exact_summary(b, height))
+
+
+def test_strata_in_two_sums_are_rows():
+    with pm.Model() as model:
+        eta = (X @ pm.Normal("b", shape=3)).reshape((40, 3))
+        pm.Potential("y", eta[:, 0].sum() - pt.logsumexp(eta, axis=1).sum())
+    assert explain(model).likelihoods["rows"].tolist() == [40]
+    assert_read_exactly(model)
 
 
 def test_a_likelihood_that_ties_its_rows_together(fit):
@@ -152,13 +161,13 @@ def test_local_scales_stay_out_of_the_head():
 
 def test_paths_double_where_the_metric_is_far_too_narrow(monkeypatch):
     def narrowed(self, head, gradients):
-        return self.moved(np.zeros(3), np.diag([1, 1, 1e-3]))
+        return self._replace(root=DenseFactor(np.diag(spread.diagonal() ** 0.5 * [1, 1, 0.05])))
 
+    spread = np.linalg.inv(X.T @ X)
     monkeypatch.setattr(Metric, "corrected", narrowed)
     monkeypatch.setattr(warmup, "_MOST_TURNS", 1)
     with pm.Model() as model:
         pm.Normal("y", X @ pm.Flat("b", shape=3), observed=Y)
-    spread = np.linalg.inv(X.T @ X)
     slope = through_sample(model, tune=100).posterior["b"][..., 2]
     assert_distribution(slope, (spread @ X.T @ Y)[2], spread[2, 2] ** 0.5, least_ess=0.3)
 

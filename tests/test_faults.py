@@ -27,14 +27,21 @@ def edit_kernel(monkeypatch):
     textbook._formulas.cache_clear()
 
 
-@pytest.mark.parametrize("proposal", ["auto", "gamerman"])
-def test_reverse_density_dropped(edit_kernel, proposal):
+@pytest.mark.parametrize(
+    "check",
+    [
+        test_geometry.test_paths_that_are_often_retried,
+        lambda: test_known_answers.test_skewed_posterior_closely("gamerman"),
+    ],
+    ids=["auto", "gamerman"],
+)
+def test_reverse_density_dropped(edit_kernel, check):
     edit_kernel(
         "log_hastings_ratio",
         lambda here, there, forward, reverse: there - here - forward + 0 * reverse,
     )
     with pytest.raises(WrongExpectation):
-        test_known_answers.test_skewed_posterior_closely(proposal)
+        check()
 
 
 def test_way_back_not_checked(edit_kernel):

@@ -1,7 +1,6 @@
 """The density, the whitening, the factors and the warm-up, each on its own."""
 
 import ast
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -28,13 +27,13 @@ from tests.test_priors import X, Y, nested
 PACKAGE = Path(pymc_biwls.__file__).parent
 
 
-def test_density_under_a_full_prior_precision():
+def test_density_and_metric_of_a_linear_model():
     with pm.Model() as model:
-        pm.Normal("y", X @ pm.Normal("b", 1, shape=3), 2, observed=Y)
-    regression, precision = recognize(model).regression, np.eye(3) + 4
-    priors = regression.structure.priors._replace(precision=sp.csr_array(precision))
-    regression = regression._replace(structure=replace(regression.structure, priors=priors))
-    density = Density(layout.lay_out(regression), {})
+        pm.Normal("y", X @ pm.Normal("b", 1, [1, 2, 0.5]), 2, observed=Y)
+    density, precision = (
+        Density(layout.lay_out(recognize(model).regression), {}),
+        np.diag([1, 0.25, 4]),
+    )
     points = np.random.default_rng(0).standard_normal((4, 3))
     results = [density.at(b) for b in points]  # later calls must leave earlier results alone
     prior = multivariate_normal(np.ones(3), np.linalg.inv(precision))

@@ -62,8 +62,10 @@ class Density:
         pieces = zip(layout.term_code, map(self.leaves.views, priors.other_terms), strict=True)
         other_terms = [code.bind_gradient(*views, tape.log_f) for code, views in pieces]
         there, back = layout.operators
+        scalings = (stages.scale_effects, stages.scale_effects_back) * bool(len(effects.coordinate))
+        scaling = [bind(stage, effects, tape) for stage in scalings]
         self._to_multipliers = [
-            bind(stages.scale_effects, effects, tape),
+            *scaling[:1],
             bind(stages.sparse_product, there, tape.values, multipliers),
         ]
         self.terms = in_order(
@@ -71,7 +73,7 @@ class Density:
                 *self._to_multipliers,
                 *passes,
                 bind(stages.sparse_product, back, self._scores, tape.adjoint),
-                bind(stages.scale_effects_back, effects, tape),
+                *scaling[1:],
                 bind(stages.normal_prior, priors.mean, priors.precision, tape),
                 *other_terms,
             ]

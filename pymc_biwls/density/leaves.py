@@ -35,7 +35,8 @@ class Leaves:
             forward.append(code.bind_value(arguments, tape.values[span]))
             if gradients:
                 backward.append(code.bind_pullback(arguments, tape.adjoint[span], gradients))
-        forward.append(bind(stages.multiply, structure.products, tape.values))
+        if len(structure.products):
+            forward.append(bind(stages.multiply, structure.products, tape.values))
         self.forward, self.backward = in_order(forward), in_order(backward)
 
     def views(self, piece: Piece) -> tuple[list[np.ndarray], list[np.ndarray]]:

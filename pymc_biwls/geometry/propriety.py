@@ -18,6 +18,7 @@ _TIGHT = 1e-9  # a climb this close drives separated rows' weights to nearly zer
 _FAR = 100.0  # posterior sds, over which any proper posterior falls
 _STRETCH = 1e3  # the same for a positive variable, as a factor
 _NO_FALL = 0.01
+_RUN_AWAY = np.log(1e150)  # a climb that passes this was stopped by overflow alone
 _WEAK = 1e-5  # information this far below 1, or below the largest, suggests separation
 _ROUNDING = 1e-14  # residuals this small beside the predictor are rounding errors
 _SEPARATED = "the data are separated along them"
@@ -58,6 +59,8 @@ def _escapes(curvature: Curvature, mode: Mode) -> Iterator[tuple[str, np.ndarray
     if structure.fields:
         yield _loosest_level(density, mode)
     if (positive := priors.is_improper & ~priors.is_flat).any():
+        if (has_run_away := positive & (mode.coordinates > _RUN_AWAY)).any():
+            yield _SEPARATED, has_run_away, 0.0
         far = np.where(priors.is_flat, _STRETCH, 1) * mode.coordinates + np.log(_STRETCH) * positive
         yield _SEPARATED, priors.is_improper, _rise(density, mode, far)
     for position in np.flatnonzero(positive[structure.head]):

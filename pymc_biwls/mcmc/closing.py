@@ -63,6 +63,13 @@ def with_repeats(layout: Layout, metric: Metric, scheme: Scheme, draws: Batch) -
     return scheme._replace(repeats=_repeats_for(worst, wanted, least))
 
 
+def with_far_paths(layout: Layout, scheme: Scheme) -> Scheme:
+    """Where a posterior that need not be log-concave has been seen to roam beyond its metric."""
+    is_curved = any(part.is_unsure for part in layout.parts)
+    is_roaming = scheme.turns > _ROAMING and not scheme.is_walled
+    return scheme._replace(has_far_paths=is_curved and is_roaming)
+
+
 def with_spare_repeats(layout: Layout, scheme: Scheme, draws: Batch) -> Scheme:
     """More where they cost next to nothing, as beside a pass where a sample of rows rejects."""
     rejected = 1 - draws.statistic("accept").mean() if layout.test_work else 0

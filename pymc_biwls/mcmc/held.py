@@ -17,6 +17,7 @@ MAX_SUBSTEPS = 500
 _RETRIES = 4  # each twice as fine, which gets in and out of places 256 times as curved
 _STRETCH = 0.25  # by which a path's length varies, so that no direction comes full circle
 _PAST_A_QUARTER = 1.05  # turns a little too far, which offsets the correlation of rejections
+_FAR_SHARE, _FURTHEST = 0.3, 16  # that share over k run k times as far or more, for 70% more work
 
 
 class Scheme(NamedTuple):
@@ -31,6 +32,8 @@ class Scheme(NamedTuple):
     guide: Guide | None = None
     is_walled: bool = False
     """Whether paths end at a hard constraint, where finer ones would fail too."""
+    has_far_paths: bool = False
+    """Whether some paths run many times as far, into and out of tails that no metric follows."""
 
     @property
     def stride(self) -> int:
@@ -47,8 +50,8 @@ class Scheme(NamedTuple):
         return min(max(self.fineness * self.turns, 1.0), MAX_SUBSTEPS)
 
     def plan(self, noise: np.ndarray, uniforms: np.ndarray) -> Plan:
-        """From rows of Normal numbers and of three uniforms."""
-        rounding, stretching, accepting = uniforms.T
+        """From rows of Normal numbers and of four uniforms."""
+        rounding, stretching, accepting, reaching = uniforms.T
         turns, sway = min(self.turns, MAX_SUBSTEPS / self.fineness), 2 * stretching - 1
         # A long path may end anywhere after a quarter turn, as one of NUTS's does.
         stretch = 1 + max(_STRETCH, 1 - 1 / turns) * sway
@@ -56,6 +59,9 @@ class Scheme(NamedTuple):
         substeps = np.floor(np.maximum(passes, 1) + rounding) * self.stride
         length = np.where(substeps > 1, _PAST_A_QUARTER * stretch * turns, min(turns, 1.0))
         angle, retries = math.pi / 2 * length / substeps, 0 if self.is_walled else _RETRIES
+        if self.has_far_paths:
+            furthest = min(_FURTHEST, max(MAX_SUBSTEPS // self.substeps, 1))
+            substeps *= np.clip(_FAR_SHARE // reaching, 1, furthest)
         cuts = angle, substeps.astype(int)
         return Plan(noise, *cuts, np.log(accepting), np.full(len(noise), retries))
 
@@ -95,7 +101,7 @@ class HeldWalk:
     def advance(self, draws: int) -> Batch:
         (normal, uniform, _), count = self._streams, draws * self.scheme.repeats
         noise = normal.standard_normal((count, len(self.state.u)))
-        plan = self.scheme.plan(noise, 1 - uniform.random((count, 3)))
+        plan = self.scheme.plan(noise, 1 - uniform.random((count, 4)))
         stride = self.scheme.stride
         guide = (self._guide, stride) if self._guide and stride > 1 else None
         return run_transitions(

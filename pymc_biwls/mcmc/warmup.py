@@ -29,7 +29,7 @@ _POINTS_FOR_WEIGHTS, _POINTS_FOR_GUIDE = 16, 24
 
 # Fineness. Rejections gather in the tails, so few are wanted while a sub-step or two avoid them.
 # Against a steep side they fall slowly, and finer paths would cost more than they gain.
-_FINENESSES, _REJECTIONS = np.log([2.8, 8, 32]), (0.045, 0.1, 0.15)
+_FINENESSES, _REJECTIONS = np.log([2.8, 8, 32]), (0.035, 0.1, 0.15)
 _CHEAP_REJECTION = 0.025
 _CHANGES = 0.4, 2.5  # from batch to batch, as so few draws justify no more
 _STEEP, _CHANGES_IF_STEEP = 8, (0.8, 1.3)  # a run of rejections is then a passing visit to a side
@@ -103,6 +103,7 @@ class WarmUp(NamedTuple):
             return state._replace(scheme=doubled, shorter=(scheme, draws))
         scheme = closing.with_repeats(self._layout, state.metric, scheme, draws)
         scheme = closing.with_spare_repeats(self._layout, scheme, draws)
+        scheme = closing.with_far_paths(self._layout, scheme)
         laggard = closing.laggard(self._layout, state.metric, scheme, draws)
         return state._replace(scheme=scheme, window=0, laggard=laggard)
 

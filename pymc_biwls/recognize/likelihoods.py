@@ -16,6 +16,8 @@ from pymc_biwls.recognize.model_graph import ModelGraph
 from pymc_biwls.recognize.own_density import read_own_density
 from pymc_biwls.recognize.quantities import Quantities
 
+_TITLES = {"t": "StudentT", "lognormal": "LogNormal", "vonmises": "VonMises"}
+
 
 def read_likelihood(
     name: str, graph: ModelGraph, coordinates: Coordinates, quantities: Quantities
@@ -39,7 +41,7 @@ def read_likelihood(
         return [found]
 
     refusals.refuse_steps_and_waves(name, reader, parameters)
-    title = kind.title().replace("_", "") if kind.islower() else kind
+    title = _TITLES.get(kind) or (kind.title().replace("_", "") if kind.islower() else kind)
     try:
         readings = read_own_density(title, reader, term)
     except NotLinear:
@@ -64,6 +66,10 @@ def summands(potential: Variable, graph: ModelGraph) -> Variable:
     is_scaling = kind in (ops.Mul, ops.Neg) or (kind is ops.TrueDiv and not roots(inputs[1]))
     if is_scaling and len(varying) == 1:
         return potential.owner.op(*(summands(x, graph) if roots(x) else x for x in inputs))
+    if kind in (ops.Add, ops.Sub) and len(varying) == len(inputs):
+        parts = [summands(x, graph) for x in inputs]
+        if len(set(map(graph.inspector.shape, parts))) == 1:
+            return potential.owner.op(*parts)
     return potential
 
 

@@ -300,10 +300,11 @@ class LinearReader:
         if len(operands) == 1:
             return forms[0]
         self._curved.add(result)
-        is_long = self._is_long(self.inspector.shape(result))
-        if is_long and self._is_crossed(result) and result not in self._crossed.own_scalings:
+        is_table = self._is_long((self.inspector.size(result),))
+        if is_table and self._is_crossed(result) and result not in self._crossed.own_scalings:
             raise NotLinear(operation(result))
         if sum(bool(self._signed.get(x)) for x in operands) > 1:
+            is_long = self._is_long(self.inspector.shape(result))
             raise NotLinear(operation(result)) if is_long else _Bilinear
 
         def rank(position: int) -> tuple[bool, int]:
