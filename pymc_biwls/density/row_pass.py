@@ -23,6 +23,8 @@ from pymc_biwls.native.scalar_code import ScalarCode
 from pymc_biwls.native.user_code import graph_key
 from pymc_biwls.native.vector_math import log1p_unit
 
+_VECTORS = 16
+
 
 class Blocks(NamedTuple):
     """Stored columns, or room for one block of borrowed ones, which the `loaders` fill."""
@@ -57,6 +59,9 @@ def bind_pass(
         loaders += [bind(load_blocks, columns.table, loading, block)] if design.is_borrowed else []
     handles = np.array([loader.handle for loader in loaders], dtype=np.int64)
     dense, data = arrays[0], arrays[1].reshape(-1, design.outcomes.count * BLOCK)
+    if not design.is_borrowed and design.rows < min(BLOCK, design.dense.count):
+        # Few rows at a block's stride would crowd into a part of the cache.
+        dense = np.ascontiguousarray(dense[..., : design.rows + -design.rows % _VECTORS])
     rows = Blocks(dense, design.dense_start, data, handles, loading)
     work = aligned_zeros((2 * predictors + 2) * BLOCK)
     weights = weights.reshape(-1, weights.shape[1] * BLOCK)
@@ -158,7 +163,7 @@ def _build(family: Family, is_shared: tuple[bool, ...], outcome_count: int) -> C
                 call(loader, order)
             held = 0 if len(design.loaders) else block
             dense, data = design.dense[held], design.outcomes[held]
-            padded = (count + 15) & -16  # whole vectors
+            padded = count + -count % _VECTORS
             entries = range(np.uint64(entry_start[block]), np.uint64(entry_start[block + 1]))
             for k in range(predictors):
                 span = dense_start[k], dense_start[k + 1]

@@ -1,13 +1,16 @@
-"""Fit a mode's warp to profiles of the density, which show tails that a warm-up seldom visits."""
+"""Fit a mode's warp to profiles of the density, which show tails that a warm-up seldom visits.
+
+Where its draws then prove a profile wrong, fit the warp to them.
+"""
 
 import numpy as np
-from scipy.special import exprel, ndtri
+from scipy.special import exprel, ndtr, ndtri
 
 from pymc_biwls.density.density import Density
 from pymc_biwls.geometry.mode import Mode
 from pymc_biwls.geometry.warp import Warp
 from pymc_biwls.geometry.whitening import Whitened
-from pymc_biwls.regression import coordinates_in
+from pymc_biwls.regression import Structure, coordinates_in
 
 _DISTANCES = (0.8, 1.6, 2.4, 3.2, 4.2, 5.6, 8, 12, 18, 27, 40)  # in the metric's sds
 _PRIOR_GRID = np.linspace(-12, 12, 49)  # in the log of a scale
@@ -17,30 +20,60 @@ _FURTHEST, _WIDTH = 3.7, 1.0  # Normal scores, like the knees
 # A bend is a share of the slope. Small ones gain less than a profile's own error costs.
 _KNEES, _BENDS = (x.ravel() for x in np.mgrid[-2:2.1:0.5, -0.9:0.91:0.1])
 _LEAST_BEND = 0.25
+_SCORES = np.linspace(-2, 2, 9)  # of the quantiles that a window's draws can tell
+_MISFIT = 0.3  # an error in those scores that noise seldom gives to 30 effective draws
 
 
 def with_warp(density: Density, mode: Mode) -> Mode:
     structure, metric = density.structure, mode.metric
     if structure.is_linear and not structure.has_scales:
         return mode
-    has_term = coordinates_in(structure.blocks, structure.priors.other_terms)
-    places = structure.head.searchsorted(np.intersect1d(structure.head, has_term))
+    places = structure.head.searchsorted(_candidates(structure))
     units = np.eye(len(structure.head))[:, places] * (sds := metric.sds[places])
     is_loose = (metric.root.solve(units) ** 2).sum(axis=0) < _MOST_INFLATION
     whitened, shapes, local = Whitened(density, metric), {}, metric.local
     for place, sd in zip(places[is_loose], sds[is_loose], strict=True):
-        if found := _hyperbola(*_profile(whitened, metric.root.matrix[place] / sd)):
-            (level, slope, bend, knee), centre = found, metric.offset[place]
-            shape = centre + sd * level, slope, bend, centre + sd * knee, sd * _WIDTH
-            shapes[structure.head[place]] = shape
+        if found := _hyperbola(*_quantiles(*_profile(whitened, metric.root.matrix[place] / sd))):
+            shapes[structure.head[place]] = _scaled(found, metric.offset[place], sd)
     for name in structure.blocks if len(structure.local_scales) else ():
         own = structure.mask([name])[structure.local_scales]
         members = structure.local_scales[own]
-        if own.any() and (found := _hyperbola(*_prior_profile(density, mode.coordinates, members))):
-            shapes |= dict.fromkeys(members, (*found, _WIDTH))
+        profile = own.any() and _prior_profile(density, mode.coordinates, members)
+        if profile and (found := _hyperbola(*_quantiles(*profile))):
+            shapes |= dict.fromkeys(members, _scaled(found, 0, 1))
             local = local._replace(offset=np.where(own, 0, local.offset))
-    warp = Warp(np.array(list(shapes), dtype=int), np.reshape([*shapes.values()], (-1, 5)).T.copy())
-    return mode._replace(metric=metric._replace(warp=warp, local=local))
+    return mode._replace(metric=metric._replace(warp=Warp().with_shapes(shapes), local=local))
+
+
+def refitted_warp(structure: Structure, warp: Warp, draws: np.ndarray, among: np.ndarray) -> Warp:
+    """With a new hyperbola for each of some coordinates whose draws it leaves far from Normal."""
+    shapes = {}
+    for j in np.intersect1d(among, _candidates(structure)):
+        quantiles = np.zeros((len(_SCORES), structure.size))
+        quantiles[:, j] = x = np.quantile(draws[:, j], ndtr(_SCORES))
+        centre, sd = np.median(x), np.ptp(x) / np.ptp(_SCORES)
+        misfit = _misfit(warp.undone(quantiles)[:, j])
+        if misfit > _MISFIT and (found := _hyperbola(_SCORES, (x - centre) / sd)):
+            shape = {j: _scaled(found, centre, sd)}
+            if _misfit(warp.with_shapes(shape).undone(quantiles)[:, j]) < misfit / 1.5:
+                shapes |= shape
+    return warp.with_shapes(shapes) if shapes else warp
+
+
+def _candidates(structure: Structure) -> np.ndarray:
+    """The head's coordinates whose prior is not Normal."""
+    has_term = coordinates_in(structure.blocks, structure.priors.other_terms)
+    return np.intersect1d(structure.head, has_term)
+
+
+@np.errstate(all="ignore")
+def _misfit(quantiles: np.ndarray) -> float:
+    return _SCORES.std() * np.sqrt(1 - np.corrcoef(quantiles, _SCORES)[0, 1] ** 2)
+
+
+def _scaled(hyperbola: tuple, centre: float, sd: float) -> tuple:
+    level, slope, bend, knee = hyperbola
+    return centre + sd * level, slope, bend, centre + sd * knee, sd * _WIDTH
 
 
 def _prior_profile(
@@ -69,11 +102,16 @@ def _profile(whitened: Whitened, direction: np.ndarray) -> tuple[np.ndarray, np.
 
 
 @np.errstate(all="ignore")
-def _hyperbola(distances: np.ndarray, heights: np.ndarray) -> tuple | None:
-    """The level, slope, bend and knee that best take Normal scores to the profile's quantiles."""
+def _quantiles(distances: np.ndarray, heights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Normal scores, and the distances at which a profile has them."""
     masses = np.diff(distances) * np.exp(heights[:-1]) * exprel(np.diff(heights))
     scores = ndtri(masses.cumsum()[:-1] / masses.sum())
-    scores, distances = scores[is_used := abs(scores) < _FURTHEST], distances[1:-1][is_used]
+    return scores[is_used := abs(scores) < _FURTHEST], distances[1:-1][is_used]
+
+
+@np.errstate(all="ignore")
+def _hyperbola(scores: np.ndarray, distances: np.ndarray) -> tuple | None:
+    """The level, slope, bend and knee that best take Normal scores to their distances."""
     if len(scores) < 5:
         return None
     weights = np.gradient(scores, distances) ** 2  # so that errors count in scores

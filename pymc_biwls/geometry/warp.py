@@ -22,6 +22,11 @@ class Warp(NamedTuple):
     shapes: np.ndarray = np.zeros((5, 0))
     """Rows of level, slope, bend, knee and width."""
 
+    def with_shapes(self, shapes: dict) -> Warp:
+        """With those of some more coordinates, or new ones for the same."""
+        shapes = dict(zip(self.coordinate, self.shapes.T, strict=True)) | shapes
+        return Warp(np.array([*shapes], dtype=int), np.reshape([*shapes.values()], (-1, 5)).T.copy())
+
     def undone(self, coordinates: np.ndarray) -> np.ndarray:
         """With y for each warped one of the coordinates, which lie along the last axis."""
         if not len(self.coordinate):

@@ -12,7 +12,7 @@ _CHEAP = 30_000  # a sub-step of that work costs less than a record does
 _SKEWED = 2.6  # the fineness from which a posterior has slow tails that a short window misses
 _CORRELATION, _CHEAP_CORRELATION = 0.25, 0.15  # from draw to draw, that repeats bring it down to
 _MOST_REPEATS = 4
-_ROAMING = 1.2  # turns, which a scale needs if it roams beyond its metric, and noise never asks
+ROAMING = 1.2  # turns, which a scale needs if it roams beyond its metric, and noise never asks
 _LOOSE = 1 / 8  # the sd of a log scale whose variance lies within four sds of zero
 _COSTLY = 3e6  # work in a transition from which more draws serve as well as more repeats
 _STAYS = 0.04  # the share of draws that may repeat the last, where a test of rows rejects
@@ -53,7 +53,7 @@ def with_repeats(layout: Layout, metric: Metric, scheme: Scheme, draws: Batch) -
         doubt[slow] = 0
         if is_cheap(layout) or (len(slow) and not structure.has_scales):
             wanted, least = _CHEAP_CORRELATION, 2
-        elif structure.has_scales and (scheme.turns > _ROAMING or _is_loose(layout, metric)):
+        elif structure.has_scales and (scheme.turns > ROAMING or _is_loose(layout, metric)):
             least = _MOST_REPEATS - 1
     if scheme.guide:  # a short window misses the runs of rejections beside a steep side
         least = max(least, 2)
@@ -66,7 +66,7 @@ def with_repeats(layout: Layout, metric: Metric, scheme: Scheme, draws: Batch) -
 def with_far_paths(layout: Layout, scheme: Scheme) -> Scheme:
     """Where a posterior that need not be log-concave has been seen to roam beyond its metric."""
     is_curved = any(part.is_unsure for part in layout.parts)
-    is_roaming = scheme.turns > _ROAMING and not scheme.is_walled
+    is_roaming = scheme.turns > ROAMING and not scheme.is_walled
     return scheme._replace(has_far_paths=is_curved and is_roaming)
 
 

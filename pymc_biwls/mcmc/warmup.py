@@ -12,6 +12,8 @@ from pymc_biwls.geometry.curvature import Curvature
 from pymc_biwls.geometry.fitted_rows import fit_guide
 from pymc_biwls.geometry.fitting import fit_metric
 from pymc_biwls.geometry.metric import Metric
+from pymc_biwls.geometry.skew import refitted_warp
+from pymc_biwls.geometry.whitening import Whitened
 from pymc_biwls.mcmc import closing
 from pymc_biwls.mcmc.batch import Batch, joined
 from pymc_biwls.mcmc.held import MAX_SUBSTEPS, Scheme
@@ -25,6 +27,7 @@ _PACE = 2, 4  # a window's length over the last one's, and its batches
 _HASTY_BELOW, _HASTY_PACE = 5.0, (4, 2)
 _DRAWS_PER_SUBSTEP, _DRAWS_FOR_SCALES, _USUAL_MOST = 25, 100, 360
 _DRAWS_PER_COORDINATE = 8  # from which they tell the metric, and new weights would add nothing
+_DRAWS_FOR_WARP = 90  # which leave two beyond the furthest quantile that it is fitted to
 _POINTS_FOR_WEIGHTS, _POINTS_FOR_GUIDE = 16, 24
 
 # Fineness. Rejections gather in the tails, so few are wanted while a sub-step or two avoid them.
@@ -84,7 +87,7 @@ class WarmUp(NamedTuple):
         state = state._replace(done=state.done + draws.draws, batches=(), rejections=0, exposure=0)
         if state.is_closing:
             return self._closed(state, draws)
-        state = self._with_next_window(self._refitted(state, draws))
+        state = self._with_next_window(self._refitted(*self._rewarped(state, draws)))
         if state.window:
             return self._with_guide(state, draws)
         return state._replace(scheme=closing.with_spare_repeats(self._layout, state.scheme, draws))
@@ -141,6 +144,21 @@ class WarmUp(NamedTuple):
             rejections=rejections,
             exposure=exposure,
         )
+
+    def _rewarped(self, state: Adaptation, draws: Batch) -> tuple[Adaptation, Batch]:
+        """With a new warp where the draws roam beyond the metric, and their gradients under it."""
+        old, structure = state.metric, self.curvature.structure
+        if draws.draws < _DRAWS_FOR_WARP or state.scheme.is_walled:
+            return state, draws
+        spread = old.warp.undone(draws.coordinates)[:, structure.head].std(axis=0)
+        roaming = structure.head[spread > closing.ROAMING * old.sds]
+        warp = refitted_warp(structure, old.warp, draws.coordinates, roaming)
+        if warp is old.warp:
+            return state, draws
+        whitened = Whitened(self.curvature.density, old._replace(warp=warp))
+        gradients = np.array([whitened.through(x).gradient for x in draws.coordinates])
+        draws = draws._replace(head_gradients=gradients[:, : draws.head_gradients.shape[1]])
+        return state._replace(metric=whitened.metric, earlier=()), draws
 
     def _refitted(self, state: Adaptation, draws: Batch) -> Adaptation:
         old, structure = state.metric, self.curvature.structure
