@@ -15,6 +15,8 @@ STATISTICS = {
 }
 """The columns of `Batch.statistics`, with the types under which users get them."""
 
+_TINY = np.finfo(float).tiny
+
 
 class Batch(NamedTuple):
     coordinates: np.ndarray
@@ -41,3 +43,14 @@ class Batch(NamedTuple):
 
 def joined(batches: Sequence[Batch]) -> Batch:
     return Batch(*map(np.concatenate, zip(*batches, strict=True)))
+
+
+def largest_noise(draws: np.ndarray) -> float:
+    """About the largest sampling error among the columns' correlations, or their relative sds."""
+    return np.sqrt(2 * np.log(draws.shape[1] + 1) / len(draws))
+
+
+def mobility(draws: np.ndarray, variances: np.ndarray | None = None) -> np.ndarray:
+    """One minus each column's correlation from draw to draw."""
+    jumps = (np.diff(draws, axis=0) ** 2).mean(axis=0) / 2
+    return jumps / np.maximum(draws.var(axis=0) if variances is None else variances, _TINY)

@@ -4,7 +4,7 @@ import numpy as np
 
 from pymc_biwls.density.layout import Layout
 from pymc_biwls.geometry.metric import Metric
-from pymc_biwls.mcmc.batch import Batch
+from pymc_biwls.mcmc.batch import Batch, largest_noise, mobility
 from pymc_biwls.mcmc.held import MAX_SUBSTEPS, Scheme
 from pymc_biwls.regression import coordinates_in
 
@@ -17,28 +17,22 @@ _LOOSE = 1 / 8  # the sd of a log scale whose variance lies within four sds of z
 _COSTLY = 3e6  # work in a transition from which more draws serve as well as more repeats
 _STAYS = 0.04  # the share of draws that may repeat the last, where a test of rows rejects
 _UNFIT = 0.9  # a correlation that leaves one effective draw in twenty
-_TINY = np.finfo(float).tiny
 
 
 def is_cheap(layout: Layout) -> bool:
     return Scheme().work(layout) < _CHEAP
 
 
-def largest_noise(draws: np.ndarray) -> float:
-    """About the largest sampling error among the columns' correlations, or their relative sds."""
-    return np.sqrt(2 * np.log(draws.shape[1] + 1) / len(draws))
-
-
 def may_run_further(scheme: Scheme, draws: Batch) -> bool:
     """Whether some coordinate is slower than repeats can mend, and paths could be doubled."""
-    slowest = 1 - _mobility(draws.coordinates).min()
+    slowest = 1 - mobility(draws.coordinates).min()
     return slowest > _CORRELATION ** (1 / _MOST_REPEATS) and 2 * scheme.substeps <= MAX_SUBSTEPS
 
 
 def ran_further(short: Batch, doubled: Batch) -> bool:
     """Whether doubled paths beat two short ones, as they do until the slowest coordinate turns."""
     variances = np.vstack([short.coordinates, doubled.coordinates]).var(axis=0)
-    before, after = (_mobility(x.coordinates, variances).min() for x in (short, doubled))
+    before, after = (mobility(x.coordinates, variances).min() for x in (short, doubled))
     return bool(after > 2 * before)
 
 
@@ -59,7 +53,7 @@ def with_repeats(layout: Layout, metric: Metric, scheme: Scheme, draws: Batch) -
         least = max(least, 2)
     elif scheme.work(layout) > _COSTLY and not structure.has_scales:
         return scheme
-    worst = (1 - _mobility(draws.coordinates) - doubt).max(initial=wanted)
+    worst = (1 - mobility(draws.coordinates) - doubt).max(initial=wanted)
     return scheme._replace(repeats=_repeats_for(worst, wanted, least))
 
 
@@ -80,15 +74,9 @@ def with_spare_repeats(layout: Layout, scheme: Scheme, draws: Batch) -> Scheme:
 def laggard(layout: Layout, metric: Metric, scheme: Scheme, draws: Batch) -> int | None:
     """A coordinate that hardly moves. It shows too small a variance, so the metric's counts too."""
     head = metric.warp.undone(draws.coordinates)[:, layout.structure.head]
-    lagging = 1 - _mobility(head, np.maximum(head.var(axis=0), metric.sds**2))
+    lagging = 1 - mobility(head, np.maximum(head.var(axis=0), metric.sds**2))
     is_unfit = lagging.max(initial=0) ** scheme.repeats > _UNFIT
     return int(layout.structure.head[lagging.argmax()]) if is_unfit else None
-
-
-def _mobility(draws: np.ndarray, variances: np.ndarray | None = None) -> np.ndarray:
-    """One minus each column's correlation from draw to draw."""
-    jumps = (np.diff(draws, axis=0) ** 2).mean(axis=0) / 2
-    return jumps / np.maximum(draws.var(axis=0) if variances is None else variances, _TINY)
 
 
 def _is_loose(layout: Layout, metric: Metric) -> bool:

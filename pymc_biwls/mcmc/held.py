@@ -10,6 +10,7 @@ from pymc_biwls.geometry.fitted_rows import Guide
 from pymc_biwls.geometry.metric import Metric
 from pymc_biwls.geometry.whitening import Whitened
 from pymc_biwls.mcmc.batch import Batch
+from pymc_biwls.mcmc.leaps import Leaps
 from pymc_biwls.mcmc.row_test import RowTest
 from pymc_biwls.mcmc.transition import Plan, run_transitions
 
@@ -34,6 +35,7 @@ class Scheme(NamedTuple):
     """Whether paths end at a hard constraint, where finer ones would fail too."""
     has_far_paths: bool = False
     """Whether some paths run many times as far, into and out of tails that no metric follows."""
+    leaps: Leaps = Leaps()
 
     @property
     def stride(self) -> int:
@@ -99,9 +101,11 @@ class HeldWalk:
         self.scheme = scheme
 
     def advance(self, draws: int) -> Batch:
-        (normal, uniform, _), count = self._streams, draws * self.scheme.repeats
+        (normal, uniform, spare), count = self._streams, draws * self.scheme.repeats
         noise = normal.standard_normal((count, len(self.state.u)))
         plan = self.scheme.plan(noise, 1 - uniform.random((count, 4)))
+        if len((leaps := self.scheme.leaps).places):  # never beside a test of rows
+            plan = plan._replace(leaps=leaps, offers=leaps.offers(spare, count))
         stride = self.scheme.stride
         guide = (self._guide, stride) if self._guide and stride > 1 else None
         return run_transitions(

@@ -82,6 +82,11 @@ def impulse(gradient: Variable, guide: Variable, stride: Variable) -> Variable:
     return guide + stride * (gradient - guide)
 
 
+def leap_density(square: Variable, dimensions: Variable) -> Variable:
+    """Student's, of two degrees of freedom and up to a factor, at a squared distance in widths."""
+    return pt.exp(-(1 + dimensions / 2) * pt.log(1 + square / 2))
+
+
 # Where a quadratic stands in for the light rows, the sub-steps and the ratio above use that, and
 # the rows' remainders add one more term to the ratio.
 

@@ -11,6 +11,7 @@ from pymc_biwls.density.stages import assign, copy
 from pymc_biwls.geometry.whitening import Point, Whitened
 from pymc_biwls.mcmc import kernel, row_test
 from pymc_biwls.mcmc.batch import Batch
+from pymc_biwls.mcmc.leaps import Leaps
 from pymc_biwls.mcmc.row_test import ACCEPT, BEGIN, JUDGE, RowTest
 from pymc_biwls.native.routine import GRADIENT, VALUE, Routine, call, loop, source_digest, summing
 from pymc_biwls.native.scalar_code import jit_formula
@@ -28,6 +29,9 @@ class Plan(NamedTuple):
     log_uniform: np.ndarray
     retries: np.ndarray
     """How often a path may be cut twice as finely."""
+    leaps: Leaps = Leaps()
+    offers: np.ndarray = np.zeros((0, 2, 1))
+    """A leap for before each path and one for after it, which keeps the whole reversible."""
 
 
 class Guidance(NamedTuple):
@@ -94,6 +98,7 @@ def _build() -> Callable:
     log_hastings_ratio = jit_formula(kernel.log_hastings_ratio)
     impulse, is_accurate = jit_formula(kernel.impulse), jit_formula(kernel.is_accurate)
     is_irreversible = jit_formula(kernel.is_irreversible)
+    leap_density = jit_formula(kernel.leap_density)
 
     @summing
     def log_q(v: np.ndarray) -> float:
@@ -170,6 +175,28 @@ def _build() -> Callable:
         call(path.density[0], VALUE)
         return first, log_ratio, substeps, True
 
+    @summing
+    def log_leap_density(leaps: Leaps, u: np.ndarray) -> float:
+        total = 0.0
+        for k in range(len(leaps.centres)):
+            square = 0.0
+            for j in range(len(leaps.places)):
+                square += ((u[leaps.places[j]] - leaps.centres[k, j]) / leaps.widths[j]) ** 2
+            total += leap_density(square, 1.0 * len(leaps.places))
+        return math.log(total)
+
+    @loop
+    def leap(path: Path, here: Point, leaps: Leaps, offer: np.ndarray) -> None:
+        there = path.point
+        copy(here.u, there.u)
+        for j, place in enumerate(leaps.places):
+            there.u[place] = offer[j]
+        call(path.density[0], VALUE)
+        forward, reverse = log_leap_density(leaps, there.u), log_leap_density(leaps, here.u)
+        log_ratio = log_hastings_ratio(here.log_f[0], there.log_f[0], forward, reverse)
+        if offer[-1] < log_ratio < math.inf and log_q(there.gradient) > -math.inf:
+            assign(here, there)
+
     @loop
     def run(
         path: Path, light: LightTerm, here: Point, end: Point, plan: Plan, batch: Batch
@@ -181,6 +208,8 @@ def _build() -> Callable:
             for i in range(draw * repeats, (draw + 1) * repeats):
                 if path.halted[0]:
                     return
+                if len(plan.offers):
+                    leap(path, here, plan.leaps, plan.offers[i, 0])
                 energy = -(here.log_f[0] + log_q(plan.noise[i]))
                 first, log_ratio, taken, is_reversible = propose(path, here, end, plan, i)
                 substeps += taken
@@ -188,20 +217,20 @@ def _build() -> Callable:
                 diverged |= not log_ratio > -_DIVERGENT
                 if not math.isnan(first):
                     batch.path_accept[draw, 0] += math.exp(min(first, 0.0)) / repeats
-                if not (is_reversible and log_ratio > -math.inf):
-                    continue
-                light.log_ratio[0] = log_ratio
-                if test:
+                light.log_ratio[0] = log_ratio if is_reversible else math.nan
+                if test and light.log_ratio[0] > -math.inf:
                     call(test, JUDGE)
-                if not light.log_ratio[0] < math.inf:
-                    continue
-                accept += math.exp(min(light.log_ratio[0], 0.0))
-                if plan.log_uniform[i] < light.log_ratio[0]:
+                if light.log_ratio[0] < math.inf:
+                    accept += math.exp(min(light.log_ratio[0], 0.0))
+                if plan.log_uniform[i] < light.log_ratio[0] < math.inf:
                     accepted += 1
                     energy -= log_ratio
                     if test:
                         call(test, ACCEPT)
                     assign(here, path.point)
+                if len(plan.offers):
+                    leap(path, here, plan.leaps, plan.offers[i, 1])
+                    substeps += 2
             copy(here.coordinates, batch.coordinates[draw])
             copy(here.gradient, batch.head_gradients[draw])
             row[0], row[1], row[2] = accept / repeats, accepted / repeats, substeps

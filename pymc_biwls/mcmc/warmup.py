@@ -15,8 +15,9 @@ from pymc_biwls.geometry.metric import Metric
 from pymc_biwls.geometry.skew import refitted_warp
 from pymc_biwls.geometry.whitening import Whitened
 from pymc_biwls.mcmc import closing
-from pymc_biwls.mcmc.batch import Batch, joined
+from pymc_biwls.mcmc.batch import Batch, joined, largest_noise
 from pymc_biwls.mcmc.held import MAX_SUBSTEPS, Scheme
+from pymc_biwls.mcmc.leaps import Leaps
 
 # Length. An easy posterior needs a rough fit only, and a hard one repays a long warm-up.
 _FIRST_WINDOW, _FIRST_CHEAP_WINDOW = 24, 48  # draws
@@ -36,6 +37,7 @@ _FINENESSES, _REJECTIONS = np.log([2.8, 8, 32]), (0.035, 0.1, 0.15)
 _CHEAP_REJECTION = 0.025
 _CHANGES = 0.4, 2.5  # from batch to batch, as so few draws justify no more
 _STEEP, _CHANGES_IF_STEEP = 8, (0.8, 1.3)  # a run of rejections is then a passing visit to a side
+_SUBSTEPS_FOR_LEAPS = 6  # from which their two passes add little to a transition
 _MOST_FINENESS, _MOST_TURNS = 20 * MAX_SUBSTEPS, 8
 
 # A hard constraint shows as failures that fine sub-steps do not cure, and shorter paths do.
@@ -180,9 +182,12 @@ class WarmUp(NamedTuple):
         if state.scheme.fineness > _STEEP and not structure.has_scales:
             metric = metric.widened(head)
         # A quarter turn decorrelates a coordinate only if the metric has its sd.
-        excess = (head.std(axis=0) / metric.sds).max(initial=1) - closing.largest_noise(head)
+        excess = (head.std(axis=0) / metric.sds).max(initial=1) - largest_noise(head)
         turns = min(max(excess, 1), state.scheme.turns if state.scheme.is_walled else _MOST_TURNS)
         scheme = state.scheme._replace(turns=float(turns))
+        may_leap = scheme.substeps >= _SUBSTEPS_FOR_LEAPS and not self._layout.test_work
+        leaps = scheme.leaps.refitted(metric.whiten(head)) if may_leap else Leaps()
+        scheme = scheme._replace(leaps=leaps)
         return state._replace(metric=metric, scheme=scheme, earlier=(own,))
 
     def _with_next_window(self, state: Adaptation) -> Adaptation:
