@@ -63,7 +63,8 @@ def transport(posterior: Posterior, metric: Metric, u: Variable) -> tuple[Variab
         np.matmul(held.loadings[:, 1], held.loadings[:, 0].T, dtype=float), -LAG - 1
     )
     deviation = x[head] - held.head_centre
-    boost = pt.exp(pt.dot(deviation[held.follows], held.rates.reshape(-1, count)))
+    places, powers, shares = held.following
+    boost = 1 / (1 + pt.dot(pt.expm1(powers * deviation[places]), shares.reshape(-1, count)))
     # The pull on each effect is `pull` less `coupled @ z`.
     pull = held.pull + held.weight * held.centre + coupling @ held.centre
     pull = boost * (pull - pt.dot(deviation[: len(held.head_coupling)], held.head_coupling))

@@ -51,7 +51,7 @@ class Metric(NamedTuple):
         """With what was measured once, at the mode."""
         held = self.conditionals
         if isinstance(held, Conditionals) and isinstance(old.conditionals, Conditionals):
-            held = held._replace(follows=old.conditionals.follows, rates=old.conditionals.rates)
+            held = held._replace(following=old.conditionals.following)
         return self._replace(conditionals=held, warp=old.warp)
 
     def moved(self, centre: np.ndarray, covariance: np.ndarray | None = None) -> Metric:

@@ -1,6 +1,7 @@
 """Let the effects' held weights follow the noise, and the scales of the effects eliminated first.
 
-Under a Normal likelihood a weight goes as 1/σ². Held at one σ, it would leave a funnel in u.
+Under a Normal likelihood a weight goes as 1/σ². Held at one σ, it would leave a funnel in u. So its
+inverse is taken for a sum of variances, each a power of one such coordinate, and a constant.
 """
 
 import numpy as np
@@ -10,13 +11,14 @@ from pymc_biwls.geometry.elimination import eliminate
 from pymc_biwls.geometry.mode import Mode
 from pymc_biwls.geometry.scouting import scouted
 from pymc_biwls.geometry.starts import dispersions, local_scales
-from pymc_biwls.geometry.transport import Conditionals
+from pymc_biwls.geometry.transport import Conditionals, Following
 from pymc_biwls.geometry.whitening import Whitened
 from pymc_biwls.matrices import finite
 
 _MOST_FOLLOWED = 8  # each takes one more elimination
-_STEP = 0.1
-_STEEPEST = 2.0  # a variance's power: a steeper rate would not hold far
+_STEP = 0.5
+_SLIGHT = 0.01  # a change in weight over that step which is not worth following
+_STEEPEST = 2.0  # a variance's power: a steeper one would not hold far
 _PASSES = 10  # to the new summit, which lies a few sds away
 
 
@@ -35,16 +37,25 @@ def with_rates(curvature: Curvature, mode: Mode) -> Mode:
     model = density.working_model([mode.coordinates])
     head_mixing = curvature.head_mixing(curvature.value_jacobian(mode.coordinates))
 
-    def weights(moved: int) -> np.ndarray:
-        point = mode.coordinates + _STEP * (np.arange(structure.size) == moved)
+    @np.errstate(all="ignore")
+    def rise(moved: int, step: float) -> np.ndarray:
+        """In the inverse weights, as a share of each."""
+        point = mode.coordinates + step * (np.arange(structure.size) == moved)
         values = np.append(model.values[: len(point)], density.leaves.at(point)[len(point) :])
         there = density.working_model([point]) if moved in noises else model._replace(values=values)
-        return eliminate(curvature, there, head_mixing)[0].weight
+        return finite(held.weight / eliminate(curvature, there, head_mixing)[0].weight - 1)
 
-    with np.errstate(all="ignore"):
-        rates = finite(np.log([weights(j) / held.weight for j in followed])) / _STEP
-    places = structure.head.searchsorted(followed)
-    held = held._replace(follows=places, rates=rates.clip(-_STEEPEST, _STEEPEST))
+    found = {}
+    for j in followed:
+        if abs(up := rise(j, _STEP)).max() > _SLIGHT and (down := rise(j, -_STEP)).any():
+            power = np.log(abs(up).sum() / abs(down).sum()) / _STEP
+            power = np.copysign(np.clip(abs(power), _SLIGHT, _STEEPEST), up.sum())
+            found[j] = power, (up / np.expm1(power * _STEP)).clip(0, 1)
+    if not found:
+        return mode
+    powers, shares = map(np.array, zip(*found.values(), strict=True))
+    shares /= np.maximum(shares.sum(axis=0), 1)
+    held = held._replace(following=Following(structure.head.searchsorted([*found]), powers, shares))
     whitened = Whitened(density, metric := mode.metric._replace(conditionals=held))
     summit = scouted(whitened, whitened.through(mode.coordinates), _PASSES)
     metric = metric.moved(summit.u[: len(structure.head)])

@@ -26,6 +26,15 @@ LAG = 4
 """An effect's loadings reach none of the next few, whose sums then need not wait for it."""
 
 
+class Following(NamedTuple):
+    """w and t are divided by 1 + Σ share · (exp(power · d) - 1), for the head's deviations d."""
+
+    places: np.ndarray = np.zeros(0, dtype=int)
+    powers: np.ndarray = np.zeros(0)
+    shares: np.ndarray = np.zeros((0, 0))
+    """(places, effects)"""
+
+
 class Conditionals(NamedTuple):
     """The working Gaussian's conditional of each effect, around the centres."""
 
@@ -42,9 +51,7 @@ class Conditionals(NamedTuple):
     """The same for earlier effects: strictly lower triangular."""
     loadings: np.ndarray
     """(effects, 2, rank): `loadings[i, 1] @ loadings[j, 0]` adds to that for each j < i - LAG."""
-    follows: np.ndarray = np.zeros(0, dtype=int)
-    rates: np.ndarray = np.zeros((0, 0))
-    """For each of those places in the head, the slopes in it of the log of w, and so of t."""
+    following: Following = Following()
 
     def routines(self, leaves: Leaves, u: np.ndarray, gradient: np.ndarray) -> list[Routine]:
         """From the effects' `u` to the tape, from the tape to `gradient`, and back to `u`."""
@@ -99,16 +106,23 @@ def colour_local_back(local: np.ndarray, sds: np.ndarray, tape: Tape, gradient: 
         gradient[i] = sds[i] * tape.gradient[j]
 
 
+@loop
+def _growth(held: Conditionals, tape: Tape, k: int) -> float:
+    place = held.following.places[k]
+    deviation = tape.coordinates[held.head[place]] - held.head_centre[place]
+    return exp(held.following.powers[k] * deviation)
+
+
 @summing
 def _prepare(effects: Effects, held: Conditionals, notes: Notes, tape: Tape) -> None:
     """All that depends on the head alone, with the log Jacobian, in loops that vectorise."""
     sigma, boost, spread, log_jacobian = notes.sigma, notes.boost, notes.spread, 0.0
     for i, place in enumerate(effects.scale):
-        sigma[i], boost[i] = tape.values[place], 0.0 if len(held.follows) else 1.0
-    for k, place in enumerate(held.follows):
-        add(boost, tape.coordinates[held.head[place]] - held.head_centre[place], held.rates[k])
-    for i in range(len(boost) if len(held.follows) else 0):
-        boost[i] = exp(boost[i])
+        sigma[i], boost[i] = tape.values[place], 1.0
+    for k in range(len(held.following.places)):
+        add(boost, _growth(held, tape, k) - 1, held.following.shares[k])
+    for i in range(len(boost) if len(held.following.places) else 0):
+        boost[i] = 1 / boost[i]
     for i in range(len(sigma)):
         weight = boost[i] * held.weight[i]
         spread[i] = 1.0 / math.sqrt(held.prior_precision[i] + sigma[i] * sigma[i] * weight)
@@ -185,13 +199,15 @@ def colour_effects_back(
         slope = notes.pull[i] - sigma * weight * (notes.mean[i] + z)
         by_sigma = variance * (by_z * slope - sigma * weight)
         tape.adjoint[effects.scale[i]] += by_own * z + by_sigma
-        # In the log of the boost, whose root enters as σ does, but for once more in the mean
-        notes.boost[i] = 0.5 * sigma * (by_sigma + by_z * variance * notes.pull[i])
+        # In its inverse. The boost's root enters as σ does, but for once more in the mean.
+        notes.boost[i] *= -0.5 * sigma * (by_sigma + by_z * variance * notes.pull[i])
         for entry in range(coupling.start[i], coupling.start[i + 1]):
             by_deviation[coupling.column[entry]] -= coupling.entry[entry] * by_pull
         linked_back(effects, tape, i, by_own - held.weight[i] * by_pull)
         notes.pull[i] = by_pull
     for k in range(len(held.head_coupling)):
         tape.gradient[held.head[k]] -= dot(held.head_coupling[k], notes.pull)
-    for k, place in enumerate(held.follows):
-        tape.gradient[held.head[place]] += dot(held.rates[k], notes.boost)
+    places, powers, shares = held.following
+    for k, place in enumerate(places):
+        slope = powers[k] * _growth(held, tape, k)
+        tape.gradient[held.head[place]] += slope * dot(shares[k], notes.boost)
