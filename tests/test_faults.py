@@ -50,6 +50,12 @@ def test_way_back_not_checked(edit_kernel):
         test_geometry.test_paths_that_are_often_retried()
 
 
+def test_density_of_a_leap_dropped(edit_kernel):
+    edit_kernel("leap_density", lambda square, dimensions: 1 + 0 * square * dimensions)
+    with pytest.raises(WrongExpectation):
+        test_geometry.test_leaps_alone_carry_a_chain_whose_paths_go_nowhere()
+
+
 def test_log_determinant_dropped(edit_kernel):
     def without_determinant(proposal, beta):
         return kernel.log_noise_density(proposal.factor.T @ (beta - proposal.mean)).sum()

@@ -30,10 +30,8 @@ PACKAGE = Path(pymc_biwls.__file__).parent
 def test_density_and_metric_of_a_linear_model():
     with pm.Model() as model:
         pm.Normal("y", X @ pm.Normal("b", 1, [1, 2, 0.5]), 2, observed=Y)
-    density, precision = (
-        Density(layout.lay_out(recognize(model).regression), {}),
-        np.diag([1, 0.25, 4]),
-    )
+    density = Density(layout.lay_out(recognize(model).regression), {})
+    precision = np.diag([1, 0.25, 4])
     points = np.random.default_rng(0).standard_normal((4, 3))
     results = [density.at(b) for b in points]  # later calls must leave earlier results alone
     prior = multivariate_normal(np.ones(3), np.linalg.inv(precision))

@@ -29,6 +29,7 @@ from pytensor.scan.op import Scan
 from pytensor.sparse.math import StructuredDot, TrueDot
 from pytensor.tensor.basic import (
     Alloc, AllocDiag, ARange, ExtractDiag, Join, MakeVector, Nonzero, ScalarFromTensor, Split,
+    TensorFromScalar,
 )
 from pytensor.tensor.einsum import Einsum
 from pytensor.tensor.elemwise import DimShuffle

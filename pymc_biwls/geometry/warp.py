@@ -25,7 +25,9 @@ class Warp(NamedTuple):
     def with_shapes(self, shapes: dict) -> Warp:
         """With those of some more coordinates, or new ones for the same."""
         shapes = dict(zip(self.coordinate, self.shapes.T, strict=True)) | shapes
-        return Warp(np.array([*shapes], dtype=int), np.reshape([*shapes.values()], (-1, 5)).T.copy())
+        return Warp(
+            np.array([*shapes], dtype=int), np.reshape([*shapes.values()], (-1, 5)).T.copy()
+        )
 
     def undone(self, coordinates: np.ndarray) -> np.ndarray:
         """With y for each warped one of the coordinates, which lie along the last axis."""

@@ -24,7 +24,7 @@ class Leaps(NamedTuple):
     widths: np.ndarray = np.zeros(0)
 
     def refitted(self, u: np.ndarray) -> Leaps:
-        """From consecutive draws of the head's u. A place stays, as its leaps make it look quick."""
+        """From consecutive draws of the head's u. A place stays, as leaps make it look quick."""
         slowness = 1 - mobility(u) - largest_noise(u) + np.isin(range(u.shape[1]), self.places)
         places = np.argsort(-slowness)[:_MOST_PLACES]
         u = u[:, places := places[slowness[places] > _SLOW]]

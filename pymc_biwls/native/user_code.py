@@ -5,6 +5,7 @@ rewriting, so a refit neither compiles nor rewrites.
 """
 
 import hashlib
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -24,6 +25,7 @@ from pymc_biwls.compat import define, jit_graph, ops, ready_for_gradient
 from pymc_biwls.evaluation import evaluate, stabilised
 from pymc_biwls.native.elementwise import NotElementwise, element_loop, is_long, one_element
 from pymc_biwls.native.routine import Routine, source_digest
+from pymc_biwls.native.unrolled import is_small, unrolled
 
 # Stabilising rewrites match on these numbers, so they stay in the graph.
 _LITERALS = (0.0, 0.5, 1.0, 2.0, np.inf)
@@ -42,13 +44,18 @@ class UserCode:
         self._sampled = len(sampled)
         self.data: list[np.ndarray] = []
         fixed = _fixed_parts(output, variables)
-        for variable, value in zip(fixed, evaluate(fixed), strict=True):
+        values = evaluate([*fixed])
+        # Where code may be written out number by number, it depends on the shapes and the indices.
+        is_little = all(map(is_small, [*(x.type.shape for x in variables), *map(np.shape, values)]))
+        for (variable, is_index), value in zip(fixed.items(), values, strict=True):
             if not isinstance(variable.type, pt.TensorType):
                 replacements[variable] = variable.type.make_constant(value)
-            elif _is_literal(np.asarray(value)):
+            elif _is_literal(np.asarray(value)) or (is_little and is_index):
                 replacements[variable] = variable.type.make_constant(np.asarray(value))
             else:
-                replacements[variable] = variable.type()
+                is_sized = is_little and 1 not in np.shape(value)  # a known 1 would broadcast
+                shape = np.shape(value) if is_sized else variable.type.shape
+                replacements[variable] = variable.type.clone(shape=shape)()
                 self.inputs.append(replacements[variable])
                 self.data.append(np.asarray(value, order="C"))
         self.output = clone_replace(output, replacements)
@@ -95,7 +102,12 @@ class UserCode:
                 stabilised(outputs, "specialize"), [own] * has_value + flags, strict=False
             )
             return element_loop(dict(zip(inputs, [*flags, own], strict=False)), list(results))
-        return _by_pytensor(*derived(self.inputs, self.output, pt.dvector()))
+        shape = self.output.type.shape
+        weights = pt.vector(dtype="float64", shape=(None if None in shape else math.prod(shape),))
+        graph = derived(self.inputs, self.output, weights)
+        with suppress(NotElementwise):
+            return unrolled(*graph)
+        return _by_pytensor(*graph)
 
 
 def _by_pytensor(variables: list[Variable], outputs: list[Variable]) -> Callable:
@@ -125,14 +137,16 @@ def _add(flat: np.ndarray, values: np.ndarray) -> None:
         flat[position] += value
 
 
-def _fixed_parts(output: Variable, variables: Sequence[Variable]) -> list[Variable]:
-    """The largest parts of the graph that depend on none of `variables`."""
+def _fixed_parts(output: Variable, variables: Sequence[Variable]) -> dict[Variable, bool]:
+    """The largest parts of the graph that are free of `variables`, and if each is an index."""
     varying, fixed = set(variables), {}
     for node in toposort([output], blockers=variables):
         if not varying.isdisjoint(node.inputs):
             varying.update(node.outputs)
-            fixed.update(dict.fromkeys(x for x in node.inputs if x not in varying))
-    return list(fixed)
+            is_indexing = type(node.op) in ops.GATHERS | ops.UPDATES
+            for x in (x for x in node.inputs if x not in varying):
+                fixed[x] = fixed.get(x) or (is_indexing and "float" not in getattr(x, "dtype", ""))
+    return fixed
 
 
 def _is_literal(value: np.ndarray) -> bool:

@@ -4,23 +4,23 @@ A variable whose Normal prior depends on other variables is rewritten as mean + 
 and non-centred models thereby become one, and z's prior needs no graph.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property, reduce
-from typing import NamedTuple
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.graph.basic import Constant, Variable
-from pytensor.graph.traversal import ancestors
+from pytensor.graph.basic import Variable
 
-from pymc_biwls.compat import LOCATION_SCALE, ops
-from pymc_biwls.evaluation import BatchEvaluator, Evaluator, constant, evaluate, operation
+from pymc_biwls.compat import LOCATION_SCALE
+from pymc_biwls.evaluation import BatchEvaluator, Evaluator, constant
+from pymc_biwls.recognize import standardising
 from pymc_biwls.recognize.crossings import Crossed
 from pymc_biwls.recognize.inspection import is_positive
 from pymc_biwls.recognize.limits import MOST_SAMPLED_ORDER, check_order
 from pymc_biwls.recognize.model_graph import ModelGraph
 from pymc_biwls.recognize.pencils import SMALL_ORDER, read_pencil
 from pymc_biwls.recognize.recurrences import candidates, inverted
+from pymc_biwls.recognize.standardising import Standardisation
 from pymc_biwls.regression import Block, Piece
 
 FEWEST_TIED = 4
@@ -28,91 +28,8 @@ FEWEST_TIED = 4
 _FEW_CORRELATED = 8  # variables, below which their Cholesky factor serves as well
 
 _NORMAL_UNDER = {"ZeroSumNormal": "zerosum", "lognormal": "log"}  # their default transforms
+_PACKED_FACTOR = "cholesky-cov-packed"
 _CONCENTRATED_UNDER = {"gamma": "log", "invgamma": "log", "beta": "logodds"}
-
-
-class Standardisation(NamedTuple):
-    to_value: Callable[[Variable], Variable]
-    from_value: Callable[[Variable], Variable]
-    log_scales: Variable
-    """Broadcast over the variable's elements, these sum to the log Jacobian of `to_value`."""
-
-
-def _shifted(mean: Variable, scale: Variable) -> Standardisation:
-    return Standardisation(
-        lambda z: mean + scale * z, lambda value: (value - mean) / scale, pt.log(scale)
-    )
-
-
-def _concentrated(kind: str, first: Variable, second: Variable) -> Standardisation:
-    """By about the mean and sd of the transformed value, which is near Normal for large shapes."""
-
-    def variance(shape: Variable) -> Variable:
-        return 1 / shape + 0.5 / shape**2  # of the log of a Gamma variable
-
-    if kind == "beta":
-        return _shifted(pt.log(first / second), pt.sqrt(variance(first) + variance(second)))
-    centre = first * second if kind == "gamma" else second / first
-    return _shifted(pt.log(centre), pt.sqrt(variance(first)))
-
-
-def _correlated(mean: Variable, covariance: Variable) -> Standardisation:
-    while covariance.ndim > 2 and covariance.type.shape[0] == 1:
-        node = covariance.owner
-        only_expands = operation(covariance) is ops.DimShuffle and node.op.is_left_expand_dims
-        covariance = node.inputs[0] if only_expands else covariance[0]
-    factor = _cholesky(covariance)
-
-    def times(matrix: Variable, x: Variable) -> Variable:
-        return x @ matrix.T if matrix.ndim == 2 else (matrix * x[..., None, :]).sum(-1)
-
-    return Standardisation(
-        lambda z: mean + times(factor, z),
-        lambda value: times(pt.linalg.inv(factor), value - mean),
-        pt.log(abs(pt.diagonal(factor, axis1=-2, axis2=-1))),
-    )
-
-
-def _rotated(mean: Variable, root: np.ndarray, scales: Variable) -> Standardisation:
-    inverse = np.linalg.inv(root)
-    return Standardisation(
-        lambda z: mean + pt.dot(scales * z, root.T),
-        lambda value: pt.dot(value - mean, inverse.T) / scales,
-        pt.log(scales) + np.linalg.slogdet(root)[1] / len(root),
-    )
-
-
-def _cholesky(covariance: Variable) -> Variable:
-    """A lower triangular root: the user's own if they gave `chol=`, which cannot fail."""
-    if operation(covariance) is ops.Dot and covariance.ndim == 2:
-        left, right = covariance.owner.inputs
-        is_transpose = operation(right) is ops.DimShuffle and right.owner.op.is_matrix_transpose
-        if is_transpose and right.owner.inputs[0] is left and _is_packed_factor(left):
-            return left
-    return pt.linalg.cholesky(covariance)
-
-
-def _is_packed_factor(matrix: Variable) -> bool:
-    """Whether `matrix` is zeros with entries set on and below the diagonal, as LKJ priors give."""
-    if operation(matrix) is not ops.AdvancedIncSubtensor:
-        return False
-    background, _, *indices = matrix.owner.inputs
-    if any(
-        x.owner is None and not isinstance(x, Constant) for x in ancestors([background, *indices])
-    ):
-        return False
-    rows, columns = evaluate(indices) if len(indices) == 2 else (0, 1)
-    return bool(np.all(rows >= columns)) and not constant(background).any()
-
-
-def _random_walk(length: int, *parameters: Variable) -> Standardisation:
-    first_mean, first_scale, mean, scale = (parameter.ravel() for parameter in parameters)
-    first, later = _shifted(first_mean, first_scale), _shifted(mean, scale)
-    return Standardisation(
-        lambda z: pt.concatenate([first.to_value(z[:1]), later.to_value(z[1:])]).cumsum(),
-        lambda x: pt.concatenate([first.from_value(x[:1]), later.from_value(x[1:] - x[:-1])]),
-        pt.concatenate([first.log_scales, pt.broadcast_to(later.log_scales, (length - 1,))]),
-    )
 
 
 class Coordinates:
@@ -220,6 +137,8 @@ class Coordinates:
         if any(map(graph.inspector.shape_setters, parameters)):
             kind = ""
         term, change = graph.terms[name], None
+        if is_factor := graph.transform(name) == _PACKED_FACTOR and value.ndim == 1:
+            change = standardising.sds_and_correlations(value)
         may_tie = name not in self.untied and not graph.transform(name)
         if may_tie and kind == "multivariate_normal":
             least = SMALL_ORDER if is_fixed else _FEW_CORRELATED
@@ -227,7 +146,7 @@ class Coordinates:
                 if precision := pencil.as_sparse_precision():
                     kind, term = "", precision.log_density(value - parameters[0])
                 elif rotation := pencil.rotation():
-                    change = _rotated(parameters[0], *rotation)
+                    change = standardising.rotated(parameters[0], *rotation)
                     self.rotated[name] = rotation[1]
         if kind == "multivariate_normal" and not (change or is_fixed):
             check_order(f"'{name}'", block.shape[-1], MOST_SAMPLED_ORDER)
@@ -247,6 +166,9 @@ class Coordinates:
             self.standardised.add(name)
             (self._replaced[value],) = self.rewrite([change.to_value(z)])
             self._log_jacobians.append(pt.broadcast_to(change.log_scales, block.shape))
+            if is_factor:
+                (self.terms[name],) = self.rewrite([term + change.log_scales.sum()])
+                return
             if kind in LOCATION_SCALE or kind in _CONCENTRATED_UNDER:
                 (self.terms[name],) = self.rewrite([graph.terms[name] + change.log_scales])
                 return
@@ -261,16 +183,16 @@ class Coordinates:
         self, value: Variable, kind: str, parameters: list[Variable]
     ) -> Standardisation | None:
         if kind == "normal":
-            return _shifted(*parameters)
+            return standardising.shifted(*parameters)
         if kind == "multivariate_normal":
-            return _correlated(*parameters)
+            return standardising.correlated(*parameters)
         if kind == "gaussian_random_walk":
-            return _random_walk(value.type.shape[0], *parameters)
+            return standardising.random_walk(value.type.shape[0], *parameters)
         if kind in LOCATION_SCALE and self._graph.inspector.roots(parameters[-1]):
-            return _shifted(*parameters[-2:])
+            return standardising.shifted(*parameters[-2:])
         shapes = parameters if kind == "beta" else parameters[:1]
         if kind in _CONCENTRATED_UNDER and any(map(self._graph.inspector.roots, shapes)):
-            return _concentrated(kind, *(x.astype("float64") for x in parameters))
+            return standardising.concentrated(kind, *(x.astype("float64") for x in parameters))
         return None
 
     def piece(self, output: Variable) -> Piece:
@@ -287,7 +209,8 @@ class Coordinates:
 
     def is_signed(self, name: str) -> bool:
         """Whether the variable is a coefficient, as a Normal, flat, tied or standardised one is."""
-        return name not in self.terms or name in self.standardised or name in self.tied
+        is_scale = self._graph.transform(name) == _PACKED_FACTOR
+        return not is_scale and (name not in self.terms or name in self.standardised | self.tied)
 
     def given_values(self, point: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """The part of a PyMC point that other steps sample."""
