@@ -15,7 +15,7 @@ GRAPHS = {
     "updates": lambda x: pt.ones(7)[TWICE[:6]].inc(x**2)[1:3].set(x[-1]),
     "joins": lambda x: pt.concatenate([x[:2].cumsum(), [0.3], pt.stack([x[3], x.min()])]) ** 2,
     "products": lambda x: pt.outer(MATRIX @ x, x) @ pt.tanh(x) + x @ x,
-    "softmax": lambda x: pt.special.softmax(x.reshape((2, 3)), axis=1) * x.max(),
+    "softmax": lambda x: pt.special.softmax(x.reshape((2, 3)), axis=1) * x.max() * (x > 0).sum(),
     "simplex": lambda x: pm.logp(pm.Dirichlet.dist(MATRIX[1]), pt.special.softmax(x)),
 }
 

@@ -34,7 +34,7 @@ def with_rates(curvature: Curvature, mode: Mode) -> Mode:
         scales = np.setdiff1d(structure.drivers[is_global[structure.drivers]], noises)
     if not len(followed := np.append(noises, scales)[:_MOST_FOLLOWED]):
         return mode
-    model = density.working_model([mode.coordinates])
+    model, weights = density.working_model([mode.coordinates]), held.weight
     head_mixing = curvature.head_mixing(curvature.value_jacobian(mode.coordinates))
 
     @np.errstate(all="ignore")
@@ -43,7 +43,7 @@ def with_rates(curvature: Curvature, mode: Mode) -> Mode:
         point = mode.coordinates + step * (np.arange(structure.size) == moved)
         values = np.append(model.values[: len(point)], density.leaves.at(point)[len(point) :])
         there = density.working_model([point]) if moved in noises else model._replace(values=values)
-        return finite(held.weight / eliminate(curvature, there, head_mixing)[0].weight - 1)
+        return finite(weights / eliminate(curvature, there, head_mixing)[0].weight - 1)
 
     found = {}
     for j in followed:

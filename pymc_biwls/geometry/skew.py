@@ -47,7 +47,7 @@ def with_warp(density: Density, mode: Mode) -> Mode:
 
 def refitted_warp(structure: Structure, warp: Warp, draws: np.ndarray, among: np.ndarray) -> Warp:
     """With a new hyperbola for each of some coordinates whose draws it leaves far from Normal."""
-    shapes = {}
+    shapes: dict[int, tuple] = {}
     for j in np.intersect1d(among, _candidates(structure)):
         quantiles = np.zeros((len(_SCORES), structure.size))
         quantiles[:, j] = x = np.quantile(draws[:, j], ndtr(_SCORES))

@@ -40,7 +40,7 @@ def unrolled(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Callabl
     outputs = flattened(stabilised(flattened(outputs, {}, runnable)), {}, runnable)
     # An array of objects holds graphs of scalars, and any other is known.
     arrays: dict[Variable, Any] = {}
-    sources = {}
+    sources: dict[Variable, str] = {}
     for k, x in enumerate(inputs):
         scalars = [pt.scalar(dtype=x.dtype) for _ in range(np.prod(x.type.shape, dtype=int))]
         sources |= {scalar: f"input{k}.flat[{j}]" for j, scalar in enumerate(scalars)}
@@ -92,7 +92,8 @@ def _applied(node: Apply, inputs: list) -> list:
         return [_each(op, first, *others)]
     if isinstance(op, CAReduce) and type(op.scalar_op) in _REDUCING and first.size:
         axes = range(first.ndim) if op.axis is None else op.axis
-        rows = np.moveaxis(first, axes, range(len(axes)))
+        rows = _each(lambda x: x.astype(node.out.dtype), first)
+        rows = np.moveaxis(rows, axes, range(len(axes)))
         rows = rows.reshape(-1, *(shape := rows.shape[len(axes) :]))
         columns = rows.reshape(len(rows), -1).T
         return [_packed([reduce(Elemwise(op.scalar_op), x) for x in columns], shape)]

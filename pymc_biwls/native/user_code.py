@@ -139,7 +139,8 @@ def _add(flat: np.ndarray, values: np.ndarray) -> None:
 
 def _fixed_parts(output: Variable, variables: Sequence[Variable]) -> dict[Variable, bool]:
     """The largest parts of the graph that are free of `variables`, and if each is an index."""
-    varying, fixed = set(variables), {}
+    varying = set(variables)
+    fixed: dict[Variable, bool] = {}
     for node in toposort([output], blockers=variables):
         if not varying.isdisjoint(node.inputs):
             varying.update(node.outputs)
