@@ -26,7 +26,7 @@ from pymc_biwls.geometry.search import find_modes, with_start
 from pymc_biwls.geometry.skew import with_warp
 from pymc_biwls.matrices import finite
 from pymc_biwls.recognize.data_watch import DataWatch
-from pymc_biwls.recognize.reader import recognize
+from pymc_biwls.recognize.reader import Recognition, recognize
 
 log = logging.getLogger("pymc").getChild("biwls")
 
@@ -57,6 +57,9 @@ class Posterior:
     not do for a `CustomDist`.
     """
 
+    unrecorded: frozenset[str] = frozenset()
+    """The names of the data and Deterministics that have too many rows for a result."""
+
     def __init__(self, model: Model, options: Options) -> None:
         self.options, proposal, accept = options, options.proposal, options.target_accept
         if proposal not in ("auto", "gamerman"):
@@ -75,10 +78,8 @@ class Posterior:
         names, with_effects = self.options.names, self.options.proposal == "auto"
         with one_blas_thread():
             recognition = recognize(model, names, with_effects, start)
-        self.graph, self.coordinates = recognition.graph, recognition.coordinates
-        self.summary, self.data = summary_line(recognition), DataWatch(self.graph)
-        self.initial_point = point = self.graph.initial_point
-
+        self._adopt(recognition)
+        point = self.initial_point
         with refusing(f"prepare the log density of {quoted(self.coordinates.blocks)}"):
             self.layout = lay_out(recognition.regression, with_effects)
             with one_blas_thread(), ThreadPoolExecutor(os.cpu_count()) as helpers:
@@ -93,16 +94,29 @@ class Posterior:
                     self.modes = [with_warp(density, with_rates(curvature, x)) for x in self.modes]
                 self.search_seconds += time.perf_counter() - began
 
+    def _adopt(self, recognition: Recognition) -> None:
+        self.graph, self.coordinates = recognition.graph, recognition.coordinates
+        self.summary, self.data = summary_line(recognition), DataWatch(self.graph)
+        self.initial_point = self.graph.initial_point
+
     def _split_tall_data(self, density: Density) -> None:
         """Set `split`, the layout for chains near the one mode, and store what they read often."""
         parts, mode = self.layout.parts, self.modes[0]
         if self.layout.is_tall and len(self.modes) == 1 and not self.coordinates.given:
             parts = with_bounded_rows(density, mode.coordinates)
         parts = [part.stored() for part in parts]
-        wholes = [x._replace(design=x.light.whole, light=None) if x.light else x for x in parts]
+        wholes = [x if y.light else y for x, y in zip(self.layout.parts, parts, strict=True)]
         self.layout, split = (self.layout._replace(parts=x) for x in (wholes, parts))
         self.split = split if split.test_work else None
         self.summary += f"; {split_line(split)}" if self.split else ""
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """For the result."""
+        return {}
+
+    def for_chain(self, number: int) -> Posterior:
+        return self
 
     def modes_from(self, curvature: Curvature, point: PointType) -> list[Mode]:
         """`modes`, unless `point` has other given values, or `initvals` that lead further."""

@@ -64,10 +64,19 @@ class Likelihood(NamedTuple):
     family: Family
     predictors: list[Predictor]
     outcomes: Sequence[np.ndarray]
+    origins: np.ndarray | None = None
+    """Each row's observation, in order, where they are not one to one."""
 
     @property
     def rows(self) -> int:
         return self.predictors[0].sparse.shape[0]
+
+    def take(self, rows: slice) -> Likelihood:
+        predictors = [
+            x._replace(dense=[column[rows] for column in x.dense], sparse=x.sparse[rows])
+            for x in self.predictors
+        ]
+        return Likelihood(self.name, self.family, predictors, [y[rows] for y in self.outcomes])
 
 
 class Priors(NamedTuple):

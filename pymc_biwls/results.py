@@ -13,6 +13,7 @@ from pytensor.graph.traversal import ancestors
 from xarray import DataTree
 
 from pymc_biwls.compat import DataTreeConverter, get_default_varnames, ops
+from pymc_biwls.errors import quoted
 from pymc_biwls.evaluation import BatchEvaluator, operation
 from pymc_biwls.mcmc.batch import STATISTICS, Batch
 from pymc_biwls.posterior import Posterior, log
@@ -65,7 +66,11 @@ class Results:
         variables = _recorded_variables(self._model, var_names)
         with_transformed = self._converter.include_transformed
         names = get_default_varnames([x.name for x in variables], with_transformed)
-        self._variables = [x for x in variables if x.name in names]
+        if by_row := posterior.unrecorded.intersection(var_names or ()):
+            raise ValueError(f"var_names has {quoted(by_row)}, with a value for each row of data.")
+        if posterior.unrecorded and self._densities["log_likelihood"]:
+            raise ValueError("The log_likelihood would have a value for each row of data: drop it.")
+        self._variables = [x for x in variables if x.name in set(names) - posterior.unrecorded]
         derived = {variable.name for variable in self._model.deterministics}
         self._free = self._computer([x for x in self._variables if x.name not in derived], False)
         self._derived = [x for x in self._variables if x.name in derived]
@@ -144,7 +149,7 @@ class Results:
 
     def to_datatree(self, arrays: dict[str, dict[str, np.ndarray]], seconds: float) -> DataTree:
         converter, split, groups = self._converter, self._tune - self._first, {}
-        attrs = {"sampling_time": seconds, "tuning_steps": self._tune}
+        attrs = {"sampling_time": seconds, "tuning_steps": self._tune, **self._source.attrs}
         dataset = partial(dict_to_dataset, inference_library=pm, attrs=attrs)
         parts = [("", slice(split, None))] + [("warmup_", slice(split))] * (split > 0)
         for prefix, rows in parts[: 1 + converter.save_warmup]:
@@ -157,8 +162,8 @@ class Results:
                 if prefix + group not in groups:
                     groups[prefix + group] = dataset(draws)
         with keeping_the_draws("add the model's data to them"):
-            groups["observed_data"] = converter.observed_data_to_xarray()
-            groups["constant_data"] = converter.constant_data_to_xarray()
+            groups["observed_data"] = self._recorded(converter.observed_data_to_xarray())
+            groups["constant_data"] = self._recorded(converter.constant_data_to_xarray())
         idata = DataTree.from_dict({name: x for name, x in groups.items() if x is not None})
         for name, wanted in self._densities.items():
             if wanted:
@@ -167,6 +172,10 @@ class Results:
                     compute = getattr(pm.stats, f"compute_{name}")
                     compute(idata, var_names=names, model=self._model, progressbar=False)
         return idata
+
+    def _recorded(self, data: Any) -> Any:
+        names = [name for name in data or () if name not in self._source.unrecorded]
+        return data[names] if names else None
 
 
 def _recorded_variables(model: pm.Model, var_names: Sequence[str] | None) -> list[Variable]:

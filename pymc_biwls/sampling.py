@@ -16,8 +16,9 @@ from xarray import DataTree
 from pymc_biwls import compat
 from pymc_biwls.bambi_models import is_bambi, is_from_bambi, pymc_model, recorded_names
 from pymc_biwls.chain import Chain, stuck_message
+from pymc_biwls.errors import quoted
 from pymc_biwls.native.routine import Halt
-from pymc_biwls.posterior import PointType, Posterior, Proposal, log, one_blas_thread
+from pymc_biwls.posterior import Options, PointType, Posterior, Proposal, log, one_blas_thread
 from pymc_biwls.results import ChainRecord, Results, keeping_the_draws
 from pymc_biwls.step import BIWLSMetropolis
 
@@ -47,6 +48,7 @@ def sample(
     proposal: Proposal = "auto",
     target_accept: float | None = None,
     model: Any = None,
+    data: Mapping[str, Any] | None = None,
     **kwargs: Any,
 ) -> DataTree:
     """Sample a regression model as `pm.sample(step=BIWLSMetropolis())` does, without its overhead.
@@ -64,6 +66,9 @@ def sample(
     model : pymc.Model or bambi.Model, optional
         The model in context by default. For a Bambi model the result is what its `fit` returns,
         and `omit_offsets` and `include_response_params` are as for `fit`.
+    data : dict, optional
+        Dask arrays or frames, with a row for each observation, in place of the `pm.Data` so named.
+        They are read in a few passes, and need not fit in memory.
     tune : int, optional
         The least length of the warm-up, which otherwise lasts as long as the posterior needs.
     proposal, target_accept
@@ -86,15 +91,25 @@ def sample(
         warnings.warn(_CENTRED_INTERCEPT, stacklevel=2)
 
     cores, tune = cores or compat.default_cores(), tune or 0
-    chains, starts = chains or max(2, cores), None
+    chains, starts, progressbar = chains or max(2, cores), None, progressbar and not quiet
     if initvals is not None:
         starts = compat.make_initial_point_fns_per_chain(
             model=model, overrides=initvals, jitter_rvs=set(), chains=chains
         )
     with _silenced(quiet):
-        options: Any = {"proposal": proposal, "target_accept": target_accept, "model": model}
-        step = BIWLSMetropolis(initial_point=starts and starts[0](0), **options)
-        posterior = step.posterior
+        if data:
+            from pymc_biwls.chunked.posterior import ChunkedPosterior, Demand
+
+            refused = [*kwargs, *["initvals"] * bool(starts), *["proposal"] * (proposal != "auto")]
+            if refused:
+                raise ValueError(f"{quoted(refused)} cannot be given with data=.")
+            demand = Demand(chains, tune + draws, compat.get_random_generator(random_seed))
+            options: Any = Options(target_accept=target_accept)
+            posterior: Posterior = ChunkedPosterior(model, options, data, demand, progressbar)
+        else:
+            options = {"proposal": proposal, "target_accept": target_accept, "model": model}
+            step = BIWLSMetropolis(initial_point=starts and starts[0](0), **options)
+            posterior = step.posterior
         if needs := ", ".join([*posterior.coordinates.given, *(f"{x}=" for x in kwargs)]):
             log.warning(f"Sampling through pm.sample, which is slower, for the sake of {needs}.")
             idata = pm.sample(
@@ -117,7 +132,7 @@ def sample(
             began = time.perf_counter() - posterior.search_seconds
             records = [results.record(draws) for _ in range(chains)]
             beginnings = list(_beginnings(posterior, starts, random_seed, chains))
-            _run_chains(posterior, beginnings, records, tune, cores, progressbar and not quiet)
+            _run_chains(posterior, beginnings, records, tune, cores, progressbar)
             idata = results.to_datatree(results.arrays(records), time.perf_counter() - began)
             for accepted in np.asarray(idata["sample_stats/accepted"]):
                 if message := stuck_message(accepted.sum(), len(accepted), proposal):
@@ -168,7 +183,7 @@ def _run_chains(
         record = records[number]
         task = progress.add_task(f"Chain {number}", total=record.total)
         spare = helpers if cores >= 2 * len(records) else None
-        chain = Chain(posterior, *beginnings[number], spare, halt)
+        chain = Chain(posterior.for_chain(number), *beginnings[number], spare, halt)
         chain.disperse()
         for batch in chain.warm_up(tune):
             record.add(batch)

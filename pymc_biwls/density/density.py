@@ -8,13 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_biwls.density import stages
-from pymc_biwls.density.columns import BLOCK
 from pymc_biwls.density.layout import Layout, Part
 from pymc_biwls.density.leaves import Leaves
-from pymc_biwls.density.row_pass import bind_pass
-from pymc_biwls.families.expansion import weight_pairs
+from pymc_biwls.density.row_pass import bind_pass, room_for_weights
 from pymc_biwls.matrices import Matrix, Squared, block_diagonal, compact, finite
-from pymc_biwls.native.routine import VALUE, WEIGHTS, Halt, InParallel, bind, in_order
+from pymc_biwls.native.routine import VALUE, WEIGHTS, Halt, bind, in_order, in_parallel
 
 _SHARD_WORK = 2_000_000  # half a millisecond, against a tenth of that to wake a thread
 _MAX_SHARDS = 8
@@ -92,8 +90,7 @@ class Density:
 
         Tall data are cut into shards by their size alone, so threads never change a result.
         """
-        design = part.design
-        weights = np.zeros((design.blocks, len(weight_pairs(len(design.is_shared))), BLOCK))
+        design, weights = part.design, room_for_weights(part.design)
         count = min(max(design.work // _SHARD_WORK, 1), _MAX_SHARDS, design.blocks)
         sums = np.zeros((count, 1 + design.columns + _CACHE_LINE))
         edges = np.linspace(0, design.blocks, count + 1).astype(int)
@@ -102,7 +99,7 @@ class Density:
             for ends, row in zip(pairwise(edges), sums, strict=True)
         ]
         if self._helpers and count > 1:
-            routines = [InParallel(routines, self._helpers, self.halt)]
+            routines = [in_parallel(routines, self._helpers, self.halt)]
         routines.append(bind(stages.add_shards, sums, log_f, scores))
         if part.light:
             routines.append(
@@ -125,6 +122,14 @@ class Density:
                 part if x is None else part._replace(design=part.design.standing_for_all(x))
                 for part, x in zip(self.layout.parts, rows, strict=True)
             ]
+        )
+
+    def is_within_reach(self) -> bool:
+        """Whether the light rows' bounds hold at the point last evaluated."""
+        return all(
+            np.linalg.norm(x.bounds.root @ (self.multipliers[span] - x.quadratic.centre)) < 1
+            for (*_, x), span in zip(self.layout.parts, self.layout.spans, strict=True)
+            if x and x.bounds
         )
 
     def multipliers_at(self, coordinates: np.ndarray) -> np.ndarray:

@@ -44,11 +44,15 @@ class Design:
     """
 
     def __init__(
-        self, predictors: Sequence[Predictor], outcomes: Sequence[np.ndarray], model_rows: int
+        self,
+        predictors: Sequence[Predictor],
+        outcomes: Sequence[np.ndarray],
+        model_rows: int,
+        may_merge: bool = True,
     ) -> None:
         dense = [column for predictor in predictors for column in predictor.dense]
         sparse = [predictor.sparse for predictor in predictors]
-        kept, counts = _distinct_rows([*dense, *outcomes], sparse)
+        kept, counts = _distinct_rows([*dense, *outcomes], sparse, may_merge)
         if sparse[0].shape[0] < model_rows:
             counts = counts * (model_rows / sparse[0].shape[0])
         if kept is not None:
@@ -122,12 +126,36 @@ class Design:
             part.model_rows = round(part.outcomes.blocks[:, 0].sum())
         return part
 
+    def weighted(self, rows: np.ndarray, weights: np.ndarray) -> Design:
+        """Some of the rows, each counted so many times more."""
+        part = self.part(rows)
+        part.outcomes.blocks[:, :1] *= StoredColumns.of([weights], len(rows)).blocks
+        part.model_rows = round(part.outcomes.blocks[:, 0].sum())
+        return part
+
     def standing_for_all(self, rows: np.ndarray) -> Design:
         """The design in which `rows` stand for all of the rows."""
-        part = self.part(rows)
-        part.outcomes.blocks[:, 0] *= self.model_rows / part.outcomes.blocks[:, 0].sum()
-        part.model_rows = self.model_rows
-        return part
+        share = self.outcomes.take(rows).blocks[:, 0].sum() / self.model_rows
+        return self.weighted(rows, np.full(len(rows), 1 / share))
+
+    @staticmethod
+    def joined(designs: Sequence[Design]) -> Design:
+        """The rows of stored designs that have the same columns."""
+        whole = designs[0].part(np.arange(0))
+        whole.rows, whole.model_rows = np.sum([(x.rows, x.model_rows) for x in designs], 0).tolist()
+        by_design = ([y.matrix()[:, : x.rows] for y in (x.dense, x.outcomes)] for x in designs)
+        whole.dense, whole.outcomes = (
+            StoredColumns.of(np.hstack(x), whole.rows) for x in zip(*by_design, strict=True)
+        )
+        by_predictor = zip(*(x.sparse for x in designs), strict=True)
+        whole.sparse = [sp.vstack(matrices, format="csr") for matrices in by_predictor]
+        return whole
+
+    @property
+    def nbytes(self) -> int:
+        """About, once it is stored."""
+        entries = sum(matrix.nnz for matrix in self.sparse)
+        return 8 * (self.rows * (self.dense.count + self.outcomes.count) + 2 * entries)
 
     def chunks(self, width: int = 0) -> list[slice]:
         """Of the rows, for work that holds each one's dense columns and `width` more numbers."""
@@ -254,7 +282,7 @@ def _no_columns(rows: int) -> sp.csr_array:
 
 
 def _distinct_rows(
-    dense: Sequence[np.ndarray], sparse: Sequence[sp.csr_array]
+    dense: Sequence[np.ndarray], sparse: Sequence[sp.csr_array], may_merge: bool
 ) -> tuple[np.ndarray | None, np.ndarray]:
     """One index for each distinct row and how often it occurs; no indices if few rows repeat."""
     rows = sparse[0].shape[0]
@@ -267,7 +295,7 @@ def _distinct_rows(
             key += sum((m @ rng.random(m.shape[1]))[subset] for m in sparse)
         return pd.factorize(key, use_na_sentinel=False)[0]
 
-    if rows <= BLOCK:
+    if rows <= BLOCK or not may_merge:
         return unmerged
     if rows > 2 * _MERGE_SAMPLE:
         sample = groups(slice(None, None, rows // _MERGE_SAMPLE))

@@ -1,8 +1,9 @@
 """Lay a regression out for speed. Nothing here changes its density."""
 
+from collections.abc import Container
 from dataclasses import replace
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import scipy.sparse as sp
@@ -35,15 +36,26 @@ class Bounds(NamedTuple):
 
     root: np.ndarray
     cumulative: np.ndarray
-    """From 0, over all the rows. A heavy one adds nothing."""
+    """From 0, over all the rows, or to their total if they are distant. A heavy one adds nothing."""
     work: float
     """The cost of a sample of the rows."""
+
+
+class DistantRows(Protocol):
+    """A design that is not in memory."""
+
+    rows: int
+
+    def log_density(self, multipliers: np.ndarray) -> float: ...
+
+    def drawn(self, count: int) -> tuple[Design, np.ndarray]:
+        """Light rows, each drawn afresh with a chance in proportion to its bound; and the bounds."""
 
 
 class LightRows(NamedTuple):
     """The rows of `whole` for which a quadratic stands in the sub-steps."""
 
-    whole: Design
+    whole: Design | DistantRows
     quadratic: Quadratic
     bounds: Bounds | None = None
 
@@ -111,18 +123,21 @@ class Layout(NamedTuple):
         return rows * (3 if self.is_wide else 1) + head**2 + each * effects
 
 
-def lay_out(regression: Regression, with_effects: bool = True) -> Layout:
+def lay_out(
+    regression: Regression, with_effects: bool = True, as_read: Container[int] = ()
+) -> Layout:
+    """The likelihoods numbered in `as_read` keep their rows and columns."""
     structure, likelihoods, mixing = regression
     parts, multipliers = [], []
     dense, order = [np.arange(0)], [np.arange(0)]
-    for likelihood in likelihoods:
-        predictors, outcomes = [], likelihood.outcomes
-        for predictor in likelihood.predictors:
-            predictor, mixing = stored_for_speed(predictor, mixing)
-            predictors.append(predictor)
-        if likelihood.family.is_least_squares:
-            predictors, outcomes = compressed(predictors, outcomes)
-        design = Design(predictors, outcomes, likelihood.rows)
+    for number, likelihood in enumerate(likelihoods):
+        predictors, outcomes = list(likelihood.predictors), likelihood.outcomes
+        if is_free := number not in as_read:
+            for k, predictor in enumerate(predictors):
+                predictors[k], mixing = stored_for_speed(predictor, mixing)
+            if likelihood.family.is_least_squares:
+                predictors, outcomes = compressed(predictors, outcomes)
+        design = Design(predictors, outcomes, likelihood.rows, may_merge=is_free)
         concave = likelihood.family.concave_in
         if likelihood.family.is_least_squares and design.is_shared[0]:
             concave = len(predictors)  # around one mean, so is it in the log scale
@@ -130,7 +145,8 @@ def lay_out(regression: Regression, with_effects: bool = True) -> Layout:
         values = (mixing[x.multipliers].indices for x in loose)
         is_unsure = not concave or any((x != structure.size).any() for x in values)
         part = Part(likelihood.name, likelihood.family, design, is_unsure)
-        parts.append(part if with_effects and _is_tall(design, part.family) else part.stored())
+        is_borrowed = with_effects and is_free and _is_tall(design, part.family)
+        parts.append(part if is_borrowed else part.stored())
         multipliers += [x.multipliers for x in predictors]
         dense += (own := [x.dense_multipliers for x in predictors])
         order += [*own, *(x.sparse_multipliers for x in predictors)]

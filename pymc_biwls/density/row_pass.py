@@ -72,6 +72,17 @@ def bind_pass(
     return found
 
 
+def room_for_weights(design: Design) -> np.ndarray:
+    return np.zeros((design.blocks, len(weight_pairs(len(design.is_shared))), BLOCK))
+
+
+def log_density(family: Family, design: Design, multipliers: np.ndarray) -> float:
+    """Of all the rows, in a pass of their own."""
+    sums, weights = np.zeros(1 + design.columns), room_for_weights(design)
+    bind_pass(family, design, range(design.blocks), multipliers.copy(), sums, weights)()
+    return sums[0]
+
+
 def code_key(family: Family, design: Design) -> str:
     """For the cache of routines that are built from a family's graphs."""
     counts = len(design.is_shared), design.outcomes.count - 1

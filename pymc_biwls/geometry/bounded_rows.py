@@ -3,6 +3,7 @@
 With M = LL' for the rows' Gram matrix, a row's predictor x'δ moves by at most |L⁻¹x| |L'δ|.
 """
 
+from collections.abc import Callable
 from functools import partial, reduce
 from typing import NamedTuple
 
@@ -12,13 +13,14 @@ import scipy.linalg
 from pymc_biwls.density.columns import StoredColumns
 from pymc_biwls.density.density import Density
 from pymc_biwls.density.design import Design
-from pymc_biwls.density.layout import Bounds, LightRows, Part
+from pymc_biwls.density.layout import Bounds, DistantRows, Layout, LightRows, Part
 from pymc_biwls.density.row_formula import by_row
 from pymc_biwls.density.stages import Quadratic
 from pymc_biwls.families.expansion import FLOOR, expansion, weight_pairs
 from pymc_biwls.matrices import dense
 
 _SPARE_SDS = 4.0  # in the radius, beyond √p: a draw lies outside less than once in a million
+_LEEWAY = 0.5  # sds of those that a centre off the mode may use up
 _FETCH = 40.0  # rows in a pass that cost as much as one at a random place
 _HEAVY = 1 / _FETCH  # how often a row may be drawn, before reading it always is cheaper
 _MOST_WORK = 0.3  # of a pass, as a draw may take several transitions
@@ -26,20 +28,76 @@ _RIDGE = 1e-10  # for columns that are collinear, as an intercept is with its gr
 _LOPSIDED = 0.5  # the light rows' least share of any direction's weight
 
 
-class _Expanded(NamedTuple):
+class Region(NamedTuple):
+    """The multipliers for which `root @ (multipliers - centre)` is shorter than 1."""
+
+    centre: np.ndarray
+    root: np.ndarray
+    reach: np.ndarray
+    """Its rows are the moves that `root` takes to unit vectors."""
+
+    @classmethod
+    def of(cls, centre: np.ndarray, gram: np.ndarray, moves: np.ndarray) -> Region:
+        """`moves` is a mask of the multipliers that are not constants."""
+        root, reach = np.zeros((2, moves.sum(), len(centre)))
+        factor = scipy.linalg.cholesky(_ridged(gram, moves), check_finite=False)
+        root[:, moves] = factor = factor / (np.sqrt(len(root)) + _SPARE_SDS)
+        reach[:, moves] = scipy.linalg.solve_triangular(factor, np.eye(len(factor))).T
+        return cls(centre, root, reach)
+
+    @property
+    def usual_rate(self) -> float:
+        """How often a transition draws a row, for each unit of its bound."""
+        return 2 * self._share(0) ** 3 + FLOOR
+
+    def covers(self, points: np.ndarray) -> bool:
+        """Whether these multipliers lie about as far inside as a posterior's should."""
+        lengths = np.linalg.norm((points - self.centre) @ self.root.T, axis=1)
+        return bool(lengths.mean() < self._share(_LEEWAY))
+
+    def _share(self, sds: float) -> float:
+        """Of the radius, at some sds beyond the usual distance."""
+        return (np.sqrt(len(self.root)) + sds) / (np.sqrt(len(self.root)) + _SPARE_SDS)
+
+
+class Expanded(NamedTuple):
     heavy: np.ndarray
     scores: np.ndarray
     gram: np.ndarray
 
-    def plus(self, other: _Expanded) -> _Expanded:
+    def plus(self, other: Expanded) -> Expanded:
         heavy = np.append(self.heavy, other.heavy)
-        return _Expanded(heavy, self.scores + other.scores, self.gram + other.gram)
+        return Expanded(heavy, self.scores + other.scores, self.gram + other.gram)
+
+
+def moving(layout: Layout) -> np.ndarray:
+    """A mask of the multipliers that are not constants."""
+    return np.diff(layout.mixing.indptr) > (layout.mixing[:, [layout.structure.size]] != 0).sum(1)
+
+
+def expanded(part: Part, region: Region, bounds: np.ndarray, each: Callable = map) -> Expanded:
+    """Also fills in the light rows' `bounds`."""
+    expand = partial(_expand, part, region, bounds)
+    chunks = part.design.chunks(len(region.reach) * len(part.design.is_shared))
+    return reduce(Expanded.plus, each(expand, chunks))
+
+
+def light_rows(
+    whole: Design | DistantRows,
+    region: Region,
+    scores: np.ndarray,
+    gram: np.ndarray,
+    cumulative: np.ndarray,
+    row_work: float,
+) -> LightRows:
+    work = _FETCH * region.usual_rate * cumulative[-1] * row_work + 2 * region.root.size
+    quadratic = Quadratic(region.centre, scores, (gram + gram.T) / 2)
+    return LightRows(whole, quadratic, Bounds(region.root, cumulative, work))
 
 
 def with_bounded_rows(density: Density, centre: np.ndarray) -> list[Part]:
     """The parts, with each borrowed one split around the coordinates `centre` if that pays."""
-    layout, parts = density.layout, list(density.layout.parts)
-    moves = np.diff(layout.mixing.indptr) > (layout.mixing[:, [layout.structure.size]] != 0).sum(1)
+    layout, parts, moves = density.layout, list(density.layout.parts), moving(density.layout)
     for number, (part, span) in enumerate(zip(layout.parts, layout.spans, strict=True)):
         if part.design.is_borrowed:
             gram = density.working_model([centre]).gram
@@ -51,39 +109,30 @@ def with_bounded_rows(density: Density, centre: np.ndarray) -> list[Part]:
 def _split(
     density: Density, part: Part, centre: np.ndarray, gram: np.ndarray, moves: np.ndarray
 ) -> Part | None:
-    """`moves` is a mask of the multipliers that are not constants."""
-    whole, moving = part.design, np.ix_(moves, moves)
-    radius = np.sqrt(moves.sum()) + _SPARE_SDS
-    usual = 2 * (np.sqrt(moves.sum()) / radius) ** 3 + FLOOR
-    ridge = np.diag(_RIDGE * gram.diagonal()[moves] + np.finfo(float).tiny)
-    cumulative = np.zeros(whole.rows + 1)
-
-    def expanded(metric: np.ndarray) -> tuple[np.ndarray, _Expanded]:
-        root, reach = np.zeros((2, len(metric), whole.columns))
-        root[:, moves] = factor = scipy.linalg.cholesky(metric + ridge, check_finite=False) / radius
-        reach[:, moves] = scipy.linalg.solve_triangular(factor, np.eye(len(factor))).T
-        expand = partial(_expand, part, centre, reach, _HEAVY / usual, cumulative[1:])
-        chunks = whole.chunks(len(reach) * len(whole.is_shared))
-        return root, reduce(_Expanded.plus, density.each(expand, chunks))
-
+    whole, cumulative = part.design, np.zeros(part.design.rows + 1)
     try:
-        root, found = expanded(gram[moving])
-        shares = scipy.linalg.eigvalsh(found.gram[moving] + ridge, gram[moving] + ridge)
+        region = Region.of(centre, gram, moves)
+        found = expanded(part, region, cumulative[1:], density.each)
+        light_gram = found.gram + np.diag(_RIDGE * gram.diagonal())
+        shares = scipy.linalg.eigvalsh(_ridged(light_gram, moves), _ridged(gram, moves))
         # Where heavy rows alone hold a coefficient it may roam far, and no light row notices.
         if 0 < shares.min(initial=1) < _LOPSIDED and len(found.heavy) < _MOST_WORK * whole.rows:
-            root, found = expanded(found.gram[moving])
+            region = Region.of(centre, light_gram, moves)
+            found = expanded(part, region, cumulative[1:], density.each)
     except np.linalg.LinAlgError, ValueError:
         return None
     rounding = np.finfo(float).eps * cumulative.sum()  # that the running sum may take from a bound
     np.add(cumulative, rounding, out=cumulative, where=cumulative > 0)
     np.cumsum(cumulative, out=cumulative)
-    drawn = usual * cumulative[-1]
-    if len(found.heavy) + _FETCH * drawn > _MOST_WORK * whole.rows:
+    if len(found.heavy) + _FETCH * region.usual_rate * cumulative[-1] > _MOST_WORK * whole.rows:
         return None
-    work = _FETCH * drawn * whole.work / whole.rows + 2 * root.size
-    quadratic = Quadratic(centre, found.scores, (found.gram + found.gram.T) / 2)
-    light = LightRows(whole, quadratic, Bounds(root, cumulative, work))
+    light = light_rows(whole, region, found.scores, found.gram, cumulative, whole.work / whole.rows)
     return part._replace(design=whole.part(found.heavy), light=light)
+
+
+def _ridged(gram: np.ndarray, moves: np.ndarray) -> np.ndarray:
+    gram = gram[np.ix_(moves, moves)]
+    return gram + np.diag(_RIDGE * gram.diagonal() + np.finfo(float).tiny)
 
 
 def _spans(
@@ -97,16 +146,14 @@ def _spans(
 
 
 @np.errstate(all="ignore")
-def _expand(
-    part: Part, centre: np.ndarray, reach: np.ndarray, most: float, bounds: np.ndarray, rows: slice
-) -> _Expanded:
+def _expand(part: Part, region: Region, bounds: np.ndarray, rows: slice) -> Expanded:
     """Of one chunk, whose light rows' `bounds` it fills in."""
     design, predictors = part.design.part(rows), len(part.design.is_shared)
     count = 1 + predictors + len(weight_pairs(predictors))
-    spans = _spans(design, centre, reach, part.family.has_free_level)
+    spans = _spans(design, region.centre, region.reach, part.family.has_free_level)
     results = by_row(expansion, part.family, design, count, *spans)[:, 0]
-    is_heavy = ~((results[0] <= most) & np.isfinite(results.sum(axis=0)))
+    is_heavy = ~((results[0] * region.usual_rate <= _HEAVY) & np.isfinite(results.sum(axis=0)))
     results[:, is_heavy] = 0
     bounds[rows], scores, curvatures = results[0], *np.split(results[1:], [predictors])
     gram = dense(design.gram(StoredColumns.of(curvatures, design.rows).blocks))
-    return _Expanded(rows.start + np.flatnonzero(is_heavy), design.column_scores(scores), gram)
+    return Expanded(rows.start + np.flatnonzero(is_heavy), design.column_scores(scores), gram)

@@ -95,7 +95,8 @@ def dispersed_start(whitened: Whitened, mode: Mode, rng: np.random.Generator) ->
     u[: len(mode.metric.offset)] *= 1.5
     summit = whitened.through(mode.coordinates).height
     for _ in range(20):
-        if (point := whitened.at(u)).height > summit - u @ u - 5:
+        point = whitened.at(u)
+        if point.height > summit - u @ u - 5 and whitened.density.is_within_reach():
             return point.coordinates
         u *= 0.7
     return mode.coordinates

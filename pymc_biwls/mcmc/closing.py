@@ -11,7 +11,7 @@ from pymc_biwls.regression import coordinates_in
 _CHEAP = 30_000  # a sub-step of that work costs less than a record does
 _SKEWED = 2.6  # the fineness from which a posterior has slow tails that a short window misses
 _CORRELATION, _CHEAP_CORRELATION = 0.25, 0.15  # from draw to draw, that repeats bring it down to
-_MOST_REPEATS = 4
+MOST_REPEATS = 4
 ROAMING = 1.2  # turns, which a scale needs if it roams beyond its metric, and noise never asks
 _LOOSE = 1 / 8  # the sd of a log scale whose variance lies within four sds of zero
 _COSTLY = 3e6  # work in a transition from which more draws serve as well as more repeats
@@ -26,7 +26,7 @@ def is_cheap(layout: Layout) -> bool:
 def may_run_further(scheme: Scheme, draws: Batch) -> bool:
     """Whether some coordinate is slower than repeats can mend, and paths could be doubled."""
     slowest = 1 - mobility(draws.coordinates).min()
-    return slowest > _CORRELATION ** (1 / _MOST_REPEATS) and 2 * scheme.substeps <= MAX_SUBSTEPS
+    return slowest > _CORRELATION ** (1 / MOST_REPEATS) and 2 * scheme.substeps <= MAX_SUBSTEPS
 
 
 def ran_further(short: Batch, doubled: Batch) -> bool:
@@ -48,7 +48,7 @@ def with_repeats(layout: Layout, metric: Metric, scheme: Scheme, draws: Batch) -
         if is_cheap(layout) or (len(slow) and not structure.has_scales):
             wanted, least = _CHEAP_CORRELATION, 2
         elif structure.has_scales and (scheme.turns > ROAMING or _is_loose(layout, metric)):
-            least = _MOST_REPEATS - 1
+            least = MOST_REPEATS - 1
     if scheme.guide:  # a short window misses the runs of rejections beside a steep side
         least = max(least, 2)
     elif scheme.work(layout) > _COSTLY and not structure.has_scales:
@@ -87,4 +87,4 @@ def _is_loose(layout: Layout, metric: Metric) -> bool:
 
 def _repeats_for(rate: float, wanted: float, least: int) -> int:
     """The fewest transitions over which `rate` compounds to `wanted`."""
-    return next((k for k in range(least, _MOST_REPEATS) if rate**k <= wanted), _MOST_REPEATS)
+    return next((k for k in range(least, MOST_REPEATS) if rate**k <= wanted), MOST_REPEATS)

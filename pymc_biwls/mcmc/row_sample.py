@@ -2,24 +2,26 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pymc_biwls.density import columns
 from pymc_biwls.density.columns import BLOCK, gather
 from pymc_biwls.density.design import Design
-from pymc_biwls.density.layout import Bounds
+from pymc_biwls.density.layout import DistantRows, Part
 from pymc_biwls.density.row_formula import bind_formula
 from pymc_biwls.families import expansion
-from pymc_biwls.families.base import Family
 from pymc_biwls.families.expansion import FLOOR, remainder_change
 from pymc_biwls.mcmc import kernel
 from pymc_biwls.native.routine import (
     VALUE,
+    Callback,
+    Halt,
     Routine,
+    bind,
     call,
     generator_addresses,
+    in_order,
     loop,
     source_digest,
     summing,
@@ -38,12 +40,12 @@ class Source(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """Room for a block of drawn rows, and the routine that takes their `inputs` to `changes`."""
+    """Room for a block of drawn rows, whose `inputs` a formula takes to `changes`."""
 
-    handle: np.ndarray
     filled: np.ndarray
     positions: np.ndarray
     rows: np.ndarray
+    bounds: np.ndarray
     column: np.ndarray
     inputs: np.ndarray
     changes: np.ndarray
@@ -53,42 +55,49 @@ class Sample(NamedTuple):
 
 
 def bind_sample(
-    family: Family,
-    whole: Design,
-    centre: np.ndarray,
-    bounds: Bounds,
-    rng: np.random.Generator,
-    ends: np.ndarray,
-    result: np.ndarray,
+    part: Part, rng: np.random.Generator, ends: np.ndarray, result: np.ndarray, halt: Halt
 ) -> Routine:
     """A routine that judges the move between two rows of multipliers, the `ends`.
 
     `result[0]` becomes the sample's term of the log Hastings ratio, or NaN if an end is beyond the
-    bounds' reach. `result[1]` becomes the number of any row whose bound fails.
+    bounds' reach. `result[1]` becomes 1 if a row's bound fails.
     """
-    inputs = np.zeros((3 * len(whole.sparse) + whole.outcomes.count, BLOCK))
-    filled, changes = np.zeros(1, int), np.zeros((1, BLOCK))
-    formula = bind_formula(remainder_change, family, whole, inputs, changes, filled)
+    assert part.light and part.light.bounds
+    whole, (root, cumulative, _), heavy = part.light.whole, part.light.bounds, part.design
     sample = Sample(
-        handle=np.array([formula.handle]),
-        filled=filled,
+        filled=np.zeros(1, int),
         positions=np.zeros(BLOCK),
         rows=np.zeros(BLOCK, int),
+        bounds=np.zeros(BLOCK),
         column=np.zeros(BLOCK),
-        inputs=inputs,
-        changes=changes,
-        multipliers=np.tile(centre, (3, 1)),
+        inputs=np.zeros((3 * len(heavy.sparse) + heavy.outcomes.count, BLOCK)),
+        changes=np.zeros((1, BLOCK)),
+        multipliers=np.tile(part.light.quadratic.centre, (3, 1)),
         generator=generator_addresses(rng),
     )
-    source = Source(whole.dense.table, whole.dense_start, whole.outcomes.table)
-    arguments = ends, result, bounds.root, bounds.cumulative, source, whole.stacked_sparse, sample
+    if isinstance(whole, Design):
+        source = Source(whole.dense.table, whole.dense_start, whole.outcomes.table)
+        fetch: Any = bind(_fetch, cumulative, source, whole.stacked_sparse, sample)
+    else:
+        fetch = Callback(lambda order: _take_next(whole, sample), halt)
+    arrays = sample.inputs, sample.changes, sample.filled
+    changes = in_order([fetch, bind_formula(remainder_change, part.family, heavy, *arrays)])
+    arguments = ends, result, root, cumulative[-1:], np.array([changes.handle]), sample
     routine = Routine("row_sample", _key(), _build, arguments)
-    routine.parts = formula, whole, rng
+    routine.parts = changes, whole, rng
     return routine
 
 
+def _take_next(whole: DistantRows, sample: Sample) -> None:
+    """As `_fetch`, from rows that were drawn ahead."""
+    count = sample.filled[0]
+    rows, sample.bounds[:count] = whole.drawn(count)
+    predictors = rows.predictors(sample.multipliers).swapaxes(0, 1)
+    sample.inputs[:, :count] = np.vstack([*predictors, rows.outcomes.matrix()[:, :count]])
+
+
 def _key() -> str:
-    return source_digest(__file__, kernel.__file__, columns.__file__, expansion.__file__)
+    return source_digest(__file__, kernel.__file__, expansion.__file__)
 
 
 @summing
@@ -115,11 +124,14 @@ def _find_rows(cumulative: np.ndarray, sample: Sample) -> None:
             gap = np.float64(positions[slot] - cumulative[np.uint64(rows[slot] + half)])
             rows[slot] += half & ~(gap.view(np.int64) >> 63)
         width -= half
+    for slot, row in enumerate(rows):
+        sample.bounds[slot] = cumulative[row + 1] - cumulative[row]
 
 
 @loop
-def _fetch(source: Source, sparse: Sparse, sample: Sample) -> None:
-    """Set the inputs of `remainder_change`."""
+def _fetch(cumulative: np.ndarray, source: Source, sparse: Sparse, sample: Sample) -> None:
+    """Set the bounds of the rows at the positions, and their inputs of `remainder_change`."""
+    _find_rows(cumulative, sample)
     rows, inputs, multipliers = sample.rows[: sample.filled[0]], sample.inputs, sample.multipliers
     predictors = len(source.dense_start) - 1
     for k in range(predictors):
@@ -152,9 +164,8 @@ def _build() -> Callable:
         ends: np.ndarray,
         result: np.ndarray,
         root: np.ndarray,
-        cumulative: np.ndarray,
-        source: Source,
-        sparse: Sparse,
+        total: np.ndarray,
+        find_changes: np.ndarray,
         sample: Sample,
     ) -> None:
         rate, (function, state) = FLOOR, sample.generator
@@ -169,20 +180,17 @@ def _build() -> Callable:
             rate += square * math.sqrt(square)
         # A Poisson process along the bounds, laid end to end
         position, log_ratio = -math.log1p(-uniform(function, state)) / rate, 0.0
-        while position < cumulative[-1]:
+        while position < total[0]:
             count = 0
-            while position < cumulative[-1] and count < BLOCK:
+            while position < total[0] and count < BLOCK:
                 sample.positions[count], count = position, count + 1
                 position -= math.log1p(-uniform(function, state)) / rate
             sample.filled[0] = count
-            _find_rows(cumulative, sample)
-            _fetch(source, sparse, sample)
-            call(sample.handle[0], VALUE)
+            call(find_changes[0], VALUE)
             for slot in range(count):
-                row, change = sample.rows[slot], sample.changes[0, slot]
-                bound = rate * (cumulative[row + 1] - cumulative[row])
+                bound, change = rate * sample.bounds[slot], sample.changes[0, slot]
                 if not abs(change) <= bound:
-                    result[1] = row
+                    result[1] = 1
                 log_ratio += sampled_row(bound, change, uniform(function, state))
         result[0] = log_ratio
 

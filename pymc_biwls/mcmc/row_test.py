@@ -11,12 +11,22 @@ import numpy as np
 
 from pymc_biwls.density import stages
 from pymc_biwls.density.density import Density
+from pymc_biwls.density.design import Design
 from pymc_biwls.density.layout import Part
 from pymc_biwls.density.stages import copy
 from pymc_biwls.errors import USE_NUTS
 from pymc_biwls.mcmc import kernel
 from pymc_biwls.mcmc.row_sample import bind_sample
-from pymc_biwls.native.routine import ORDER, VALUE, Routine, call, in_order, loop, source_digest
+from pymc_biwls.native.routine import (
+    ORDER,
+    VALUE,
+    Callback,
+    Routine,
+    call,
+    in_order,
+    loop,
+    source_digest,
+)
 from pymc_biwls.native.scalar_code import jit_formula
 
 # What a chain asks of a test, about the point at which its density was last evaluated
@@ -30,7 +40,7 @@ class Trial(NamedTuple):
     remainders: np.ndarray
     """Summed over the light rows; NaN until a full pass has been needed."""
     sampled: np.ndarray
-    """The log ratio from a sample, or NaN; and the row whose bound failed, or -1."""
+    """The log ratio from a sample, or NaN; and whether a bound has failed."""
 
 
 class FullPass(NamedTuple):
@@ -54,7 +64,7 @@ class RowTest:
 
     def check(self) -> None:
         for name, trial in self._trials:
-            if trial.sampled[1] >= 0:
+            if trial.sampled[1]:
                 raise FloatingPointError(
                     f"A proven bound failed in a row of '{name}', so the draws would not be exact. "
                     f"Were its data changed during sampling? If not, please report it. {USE_NUTS}"
@@ -62,24 +72,18 @@ class RowTest:
 
     def _bind(self, part: Part, span: slice) -> Routine:
         assert part.light is not None
-        whole, quadratic, bounds = part.light
-        assert bounds is not None
-        trial = Trial(np.zeros((2, whole.columns)), np.zeros(2), np.array([np.nan, -1]))
+        whole, columns, density = part.light.whole, part.design.columns, self._density
+        trial = Trial(np.zeros((2, columns)), np.zeros(2), np.array([np.nan, 0]))
         self._trials.append((part.name, trial))
-        probe, scores, heights = *np.zeros((2, whole.columns)), np.zeros(2)
-        passes: list = []
-        for k, rows in enumerate([part._replace(design=whole, light=None), part]):
-            passes += self._density.bind_rows(rows, probe, heights[k:], scores)[0]
+        probe, scores, heights = *np.zeros((2, columns)), np.zeros(2)
+        passes = density.bind_rows(part, probe, heights[1:], scores)[0]
+        if isinstance(whole, Design):
+            every_row = part._replace(design=whole, light=None)
+            passes += density.bind_rows(every_row, probe, heights, scores)[0]
+        else:
+            passes += [Callback(lambda _: heights.put(0, whole.log_density(probe)), density.halt)]
         both = in_order(passes)
-        sampler = bind_sample(
-            part.family,
-            whole,
-            quadratic.centre,
-            bounds,
-            self._rng,
-            trial.multipliers,
-            trial.sampled,
-        )
+        sampler = bind_sample(part, self._rng, trial.multipliers, trial.sampled, density.halt)
         full = FullPass(np.array([both.handle]), probe, heights)
         latest = self._density.multipliers[span]
         arguments = ORDER, latest, trial, np.array([sampler.handle]), full, self.log_ratio

@@ -203,7 +203,7 @@ def _call_each(order: int, handles: np.ndarray) -> None:
         call(handle, order)
 
 
-def in_order(routines: Sequence[Routine | InParallel]) -> Routine:
+def in_order(routines: Sequence[Routine | Callback]) -> Routine:
     """One routine that runs several."""
     routine = bind(_call_each, ORDER, np.array([part.handle for part in routines], dtype=np.int64))
     routine.parts = tuple(routines)
@@ -240,19 +240,24 @@ class Halt:
         self.check()
 
 
-class InParallel:
-    """Independent routines, shared out among threads, behind a handle for compiled code."""
+class Callback:
+    """A Python function of the order, behind a handle for compiled code."""
 
-    def __init__(self, routines: Sequence[Routine], helpers: Executor, halt: Halt) -> None:
-        def share_out(table: int, order: int) -> None:
+    def __init__(self, function: Callable[[int], Any], halt: Halt) -> None:
+        def guarded(table: int, order: int) -> None:
             try:
-                list(helpers.map(lambda routine: routine(order), routines))
+                function(order)
             except BaseException as error:  # it cannot cross the compiled caller
                 halt.set(error)
 
-        self._function = _PROTOTYPE(share_out)
+        self._function = _PROTOTYPE(guarded)
         self._table = np.array([ctypes.cast(self._function, ctypes.c_void_p).value], np.int64)
         self.handle: int = self._table.ctypes.data
+
+
+def in_parallel(routines: Sequence[Routine], helpers: Executor, halt: Halt) -> Callback:
+    """Independent routines, shared out among threads."""
+    return Callback(lambda order: list(helpers.map(lambda x: x(order), routines)), halt)
 
 
 def _load(name: str, key: str, build: Callable[[], Callable], arguments: str) -> Any:

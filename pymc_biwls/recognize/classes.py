@@ -58,7 +58,7 @@ def read_classes(
     lower = cuts.take(first_cut + np.maximum(outcome - 1, 0))
     position = (outcome == classes - 1).astype(float) - (outcome == 0)
     width = total([upper, lower.scaled(-1)])
-    return Reading(family, [upper, width], [position, counts[row, outcome]])
+    return Reading(family, [upper, width], [position, counts[row, outcome]], row)
 
 
 def _softmax_input(p: Variable) -> Variable | None:

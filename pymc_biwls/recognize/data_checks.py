@@ -18,22 +18,23 @@ _ARITHMETIC = (ops.Add, ops.Sub, ops.Mul, ops.Neg, ops.Sqr, ops.Pow)
 _NARROW = ("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32")
 
 
-def check_data(graph: ModelGraph) -> None:
+def check_data(graph: ModelGraph, first_row: int) -> None:
     """Raise `InvalidDataError` for a row that has a NaN or infinite predictor, or is impossible."""
     for name, term in graph.terms.items():
         if name in graph.values:
             continue
-        _check_finite(name, graph)
-        _check_casts(name, graph)
+        _check_finite(name, graph, first_row)
+        _check_casts(name, graph, first_row)
         _check_narrow_arithmetic(name, graph)
         bad = ~np.isfinite(evaluate([term], graph.inspector.point)[0])
         if bad.any():
             bad &= _always_bad(stabilised([term])[0], graph)
         if bad.any():
-            raise InvalidDataError(_impossible(name, graph, np.argwhere(np.atleast_1d(bad))[0]))
+            index = np.argwhere(np.atleast_1d(bad))[0]
+            raise InvalidDataError(_impossible(name, graph, index, first_row))
 
 
-def _check_finite(name: str, graph: ModelGraph) -> None:
+def _check_finite(name: str, graph: ModelGraph, first_row: int) -> None:
     """An infinite bound or offset is fine. One that spoils the log density at zero is not."""
     term = graph.terms[name]
     for source in data_in([term]):
@@ -52,6 +53,7 @@ def _check_finite(name: str, graph: ModelGraph) -> None:
             counts = spoiled.reshape(len(spoiled), -1).any(axis=1)[places[:, axis]]
         if counts.any():
             first = np.flatnonzero(counts)[places[counts, axis].argmin()]
+            places[first, axis] += first_row
             what = f"The data '{source.name}'" if source.name else "A predictor"
             if source is graph.observed.get(name):
                 what = "The outcome"
@@ -62,7 +64,7 @@ def _check_finite(name: str, graph: ModelGraph) -> None:
             )
 
 
-def _check_casts(name: str, graph: ModelGraph) -> None:
+def _check_casts(name: str, graph: ModelGraph, first_row: int) -> None:
     """PyMC casts a discrete outcome, or a number of trials, to integers without a word."""
     if name not in graph.observed:
         return
@@ -77,7 +79,7 @@ def _check_casts(name: str, graph: ModelGraph) -> None:
         before, after = (np.ravel(constant(x)) for x in (source, variable))
         if (changed := np.flatnonzero(before != after)).size:
             first = changed[0]
-            row = first // (before.size // (np.shape(constant(source)) or (1,))[0])
+            row = first_row + first // (before.size // (np.shape(constant(source)) or (1,))[0])
             raise InvalidDataError(
                 f"'{name}' needs integers, and PyMC's cast turns the {before[first]} in row {row} "
                 f"into {after[first]}. Round such data, or use a continuous distribution; PyMC "
@@ -115,7 +117,7 @@ def _always_bad(term: Variable, graph: ModelGraph) -> np.ndarray:
     return bad
 
 
-def _impossible(name: str, graph: ModelGraph, index: np.ndarray) -> str:
+def _impossible(name: str, graph: ModelGraph, index: np.ndarray, first_row: int) -> str:
     observed = graph.observed.get(name)
     outcome = ""
     if observed is not None:
@@ -123,7 +125,7 @@ def _impossible(name: str, graph: ModelGraph, index: np.ndarray) -> str:
         inside = np.minimum(index[-values.ndim :], np.array(values.shape[: len(index)]) - 1)
         outcome = f", where it is observed as {values[tuple(inside)]}"
     return (
-        f"'{name}' has zero probability in row {index[0]}{outcome}. Check that the outcome is one "
-        "that its distribution can take, and that the row's other data are valid. If the "
-        "support depends on a variable, give that an initval at which the row is possible."
+        f"'{name}' has zero probability in row {first_row + index[0]}{outcome}. Check that the "
+        "outcome is one that its distribution can take, and that the row's other data are valid. "
+        "If the support depends on a variable, give that an initval at which the row is possible."
     )

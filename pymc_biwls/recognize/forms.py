@@ -124,6 +124,7 @@ class Reading(NamedTuple):
     family: Family
     predictors: list[Form]
     outcomes: Sequence[np.ndarray]
+    origins: np.ndarray | None = None
 
 
 def merged(terms: Sequence[Term], rows: int) -> Term:

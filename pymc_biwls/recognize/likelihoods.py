@@ -117,5 +117,5 @@ def _read_built_in(
             outcomes = [np.broadcast_to(x, shape).ravel() for x in (observed, *map(constant, data))]
             if rows is not None:
                 forms, outcomes = [x.take(rows) for x in forms], [y[rows] for y in outcomes]
-            return Reading(family, forms, family.statistics(*outcomes))
+            return Reading(family, forms, family.statistics(*outcomes), rows)
     return None

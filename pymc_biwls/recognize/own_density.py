@@ -60,7 +60,7 @@ def _read_rows(name: str, reader: LinearReader, term: Variable, rows: np.ndarray
     sampled = [x for x in predictors if reader.is_sampled(row.sources[x][0])]
     has_valleys = any(_valleys(output, predictors, sampled, data))
     family = generic_family(name, output, predictors, list(data), has_valleys)
-    return Reading(family, [row.form(x) for x in predictors], list(data.values()))
+    return Reading(family, [row.form(x) for x in predictors], list(data.values()), rows)
 
 
 def _valleys(
