@@ -147,7 +147,7 @@ def skewed_fit():
 
 def test_drawn_rows_far_proposals_and_refills_keep_the_draws_exact(monkeypatch, caplog):
     monkeypatch.setattr(bounded_rows, "_HEAVY", 1000.0)
-    monkeypatch.setattr(bounded_rows, "_SPARE_SDS", 2.0)
+    monkeypatch.setattr(bounded_rows, "_SPARE_SDS", 1.6)
     monkeypatch.setattr(posterior, "MOST_REPEATS", 0.2)
     with caplog.at_level("INFO", "pymc"):
         skewed_fit()

@@ -79,7 +79,7 @@ class Pieces:
         run = dask.delayed(operator.call)
         task, merge = (dask.delayed(x, traverse=False) for x in (task, merge))  # each is sent once
         results = [run(task, piece) for piece in self._pieces()]
-        while len(results := [run(merge, x) for x in batched(results, _FAN_IN)]) > 1:
+        while len(results := [run(merge, x) for x in batched(results, _FAN_IN, strict=False)]) > 1:
             pass
         return self._computed(purpose, results[0])
 

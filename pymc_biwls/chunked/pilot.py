@@ -31,9 +31,8 @@ class Pilot(NamedTuple):
 
 def draw_pilot(pieces: Pieces, reader: Reader) -> Pilot:
     """In one pass, which also checks every row."""
-    share = min(_SURPLUS / len(pieces), 1)
-    task = partial(_from_piece, reader, share * _ROWS)
-    return pieces.fold("check them and draw a sample", task, partial(_merged, reader))
+    task = partial(_from_piece, reader, _ROWS, min(_SURPLUS / len(pieces), 1))
+    return pieces.fold("check them and draw a sample", task, partial(_merged, reader, _ROWS))
 
 
 def witnesses(pilot: Pilot, reader: Reader) -> Piece:
@@ -41,14 +40,14 @@ def witnesses(pilot: Pilot, reader: Reader) -> Piece:
     return _thinned(reader, pilot._replace(weights=np.ones(len(pilot.weights))), 0).piece
 
 
-def _from_piece(reader: Reader, size: float, piece: Piece) -> Pilot:
+def _from_piece(reader: Reader, size: int, share: float, piece: Piece) -> Pilot:
     everything = Pilot(piece.rows, np.ones(length(piece.rows)), piece.first_row)
-    return _thinned(reader, everything, size, _ROWS, piece.first_row)
+    return _thinned(reader, everything, share * size, size, piece.first_row)
 
 
-def _merged(reader: Reader, pilots: tuple[Pilot, ...]) -> Pilot:
+def _merged(reader: Reader, size: int, pilots: tuple[Pilot, ...]) -> Pilot:
     rows, weights, seeds = zip(*pilots, strict=True)
-    return _thinned(reader, Pilot(stacked(*rows), np.concatenate(weights), seeds[0]), _ROWS, _ROWS)
+    return _thinned(reader, Pilot(stacked(*rows), np.concatenate(weights), seeds[0]), size, size)
 
 
 def _thinned(

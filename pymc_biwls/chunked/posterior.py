@@ -49,7 +49,7 @@ class Demand(NamedTuple):
 
 
 class ChunkedPosterior(Posterior):
-    """Its graph is that of a copy of the model, and `for_chain` gives each chain rows of its own."""
+    """Its graph is of a copy of the model, and `for_chain` gives each chain rows of its own."""
 
     def __init__(
         self,
@@ -100,7 +100,7 @@ class ChunkedPosterior(Posterior):
         return Density(self.layout._replace(parts=parts), {})
 
     def _settle(self, pilot: Density, numbers: list[int]) -> None:
-        """Newton's method, with the heavy rows as they are, until the bounds cover the posterior."""
+        """Newton's method, with the heavy rows as they are, until the bounds cover the draws."""
         (mode,), spans, moves = self.modes, self.layout.spans, moving(self.layout)
         gram = pilot.working_model([mode.coordinates]).gram
         grams = {k: dense(gram[spans[k]][:, spans[k]]) for k in numbers}

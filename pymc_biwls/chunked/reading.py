@@ -176,6 +176,6 @@ def _nudged_terms(graph: ModelGraph) -> dict[str, np.ndarray]:
 
 def _tied(names: str) -> UnsupportedModelError:
     return UnsupportedModelError(
-        f"The log density of {names} ties rows together, as x - x.mean() or a lag does, so it would "
-        "differ from chunk to chunk. Compute such a column, or such a number, with Dask first."
+        f"The log density of {names} ties rows together, as x - x.mean() or a lag does, so it "
+        "would differ from chunk to chunk. Compute such a column or number with Dask first."
     )

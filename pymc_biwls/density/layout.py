@@ -36,7 +36,7 @@ class Bounds(NamedTuple):
 
     root: np.ndarray
     cumulative: np.ndarray
-    """From 0, over all the rows, or to their total if they are distant. A heavy one adds nothing."""
+    """From 0, over all the rows, or to the total of distant ones. A heavy one adds nothing."""
     work: float
     """The cost of a sample of the rows."""
 
@@ -49,7 +49,7 @@ class DistantRows(Protocol):
     def log_density(self, multipliers: np.ndarray) -> float: ...
 
     def drawn(self, count: int) -> tuple[Design, np.ndarray]:
-        """Light rows, each drawn afresh with a chance in proportion to its bound; and the bounds."""
+        """Light rows, each drawn afresh in proportion to its bound; and their bounds."""
 
 
 class LightRows(NamedTuple):
