@@ -120,6 +120,7 @@ class Evaluator:
         self._shared = [x for x in graph_inputs(outputs) if isinstance(x, SharedVariable)]
         graph = FunctionGraph([*free, *self._shared], outputs, clone=False)
         self._run, self._inputs, self._outputs = PerformLinker().accept(graph).make_thunk()
+        self._computed = [x for x, y in zip(self._outputs, outputs, strict=True) if y.owner]
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple:
@@ -131,7 +132,11 @@ class Evaluator:
             for cell, value in zip(self._inputs, values, strict=True):
                 cell.storage[0] = value
             self._run()
-            return [cell.storage[0] for cell in self._outputs]
+            results = [cell.storage[0] for cell in self._outputs]
+            # A graph has cycles, so it would hold large arrays until the collector came by.
+            for cell in (*self._inputs, *self._computed):
+                cell.storage[0] = None
+            return results
 
 
 def evaluate(outputs: Sequence[Variable], given: Mapping[Variable, Any] | None = None) -> list[Any]:

@@ -27,7 +27,7 @@ _POLL_SECONDS = 0.2
 def _lazy_data(rows: int) -> dict[str, Any]:
     rng = da.random.default_rng(0)
     x = rng.standard_normal((rows, _COLUMNS), chunks=(_CHUNK_ROWS, -1))
-    chances = x.map_blocks(lambda block: expit(block @ _TRUTH), drop_axis=1, dtype=float)
+    chances = da.blockwise(lambda blocks: expit(blocks[0] @ _TRUTH), "i", x, "ij", meta=_TRUTH)
     return {"x": x, "outcome": rng.random(rows, chunks=_CHUNK_ROWS) < chances}
 
 

@@ -85,9 +85,9 @@ def _summaries(
             bounds = np.zeros(part.design.rows)
             heavy, scores, gram = expanded(part, request.region, bounds)
             chosen = np.flatnonzero(times := rng.poisson(request.rate * bounds))
-            heavy, fetched = part.design.part(heavy), part.design.part(chosen)
+            held = part.design.part(heavy), part.design.part(chosen)
             found[number] = Summary(
-                heavy, fetched, bounds[chosen], times[chosen], bounds.sum(), scores, gram
+                *held, bounds[chosen], times[chosen], bounds.sum(), scores, gram
             )
     return found
 

@@ -25,7 +25,7 @@ except ImportError as error:
 Rows = dict[str, np.ndarray]
 """By the name of each `pm.Data`."""
 
-_FAN_IN = 8  # results that are merged at a time, and so wait in memory together
+_FAN_IN = 4  # results that are merged at a time, and so wait in memory together
 
 
 class Piece(NamedTuple):

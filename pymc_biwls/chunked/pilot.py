@@ -68,14 +68,15 @@ def _thinned(
 
 
 def _rarity(likelihood: Likelihood, weights: np.ndarray) -> np.ndarray:
-    """For each row, one over the total weight of its smallest stratum."""
+    """For each row, one over the total weight of its smallest stratum, if that is under half."""
     total = weights.sum()
     least = np.full(len(weights), total)
     dense: Iterable = (x for predictor in likelihood.predictors for x in predictor.dense)
     for column in (*dense, *likelihood.outcomes):
         is_usual = column == column[-1]
-        usual = weights.sum(where=is_usual)
-        np.minimum(least, np.where(is_usual, usual, total - usual), out=least)
+        usual = weights[is_usual].sum()
+        rare = np.flatnonzero(is_usual if usual < total / 2 else ~is_usual)
+        least[rare] = np.minimum(least[rare], min(usual, total - usual))
     for entries in (predictor.sparse.tocoo() for predictor in likelihood.predictors):
         np.minimum.at(
             least, entries.row, np.bincount(entries.col, weights[entries.row])[entries.col]

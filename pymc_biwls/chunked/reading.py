@@ -6,7 +6,7 @@ a piece adds no column and drops none, and how the anchors are read shows that.
 
 import threading
 from bisect import bisect_left
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
@@ -86,7 +86,8 @@ class Reader(NamedTuple):
 
     def likelihoods(self, piece: Piece) -> dict[int, Likelihood]:
         """As `in_chunks` gives them, with the anchors' rows last."""
-        found = in_chunks(self.recognition(piece), piece.rows)
+        found = in_chunks(recognition := self.recognition(piece), piece.rows)
+        set_rows(recognition.graph.model, self.anchors)  # its cycles would outlive the piece
         if self.fingerprint is not None:
             own, expected = _fingerprint(found, piece), self.fingerprint
             if own.shape != expected.shape or not np.allclose(own, expected, rtol=1e-7, atol=0):
@@ -151,7 +152,7 @@ def own_rows(likelihood: Likelihood, piece: Piece) -> int:
 
 
 def _fingerprint(likelihoods: dict[int, Likelihood], piece: Piece) -> np.ndarray:
-    rng, numbers = np.random.default_rng(0), []
+    rng, numbers = np.random.default_rng(0), list[Any]()
     for likelihood in likelihoods.values():
         anchors = likelihood.take(slice(own_rows(likelihood, piece), None))
         for dense, sparse, *_ in anchors.predictors:

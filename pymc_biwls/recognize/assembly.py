@@ -44,9 +44,9 @@ def assemble(
 ) -> Regression:
     atoms: list[int] = []
     likelihoods = [
-        Likelihood(name, family, [_predictor(form, atoms) for form in forms], *rows)
+        Likelihood(name, family, [_predictor(form, atoms) for form in forms], outcomes, origins)
         for name, cases in readings.items()
-        for family, forms, *rows in cases
+        for family, forms, outcomes, origins in cases
     ]
     mixing = merged(
         [Term(sp.eye_array(len(atoms), format="csr"), np.array(atoms, int))], len(atoms)

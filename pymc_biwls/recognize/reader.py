@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pytensor
 from pymc import Model
 
 from pymc_biwls.compat import suits_gradient_sampler
@@ -36,6 +37,7 @@ class Recognition(NamedTuple):
     """Why each likelihood that is not in the regression enters by PyMC's own, slower, graph."""
 
 
+@pytensor.config.change_flags(traceback__limit=0)  # a stack for each new variable is slow
 def recognize(
     model: Model,
     names: Collection[str] | None = None,
