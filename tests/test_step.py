@@ -1,6 +1,7 @@
 """The step behaves like PyMC's own."""
 
 import logging
+import pickle
 import subprocess
 import sys
 
@@ -129,9 +130,7 @@ def test_adaptation_ends_with_tuning():
     for call in range(520):
         point, _ = step.step(point)
         if call >= 20:
-            held.add(
-                (step._chain.walk.scheme, step._chain.walk.whitened.metric.root.matrix.tobytes())
-            )
+            held.add(pickle.dumps((step._chain.walk.scheme, step._chain.walk.whitened.metric)))
     assert len(held) == 1, "the chain still adapts"
 
 

@@ -27,6 +27,7 @@ from llvmlite import ir
 from numba.extending import intrinsic, overload
 
 from pymc_biwls.compat import address_of, define, reference_counts
+from pymc_biwls.compat.inlining import Inlined
 
 _SIGNATURE = numba.void(numba.types.CPointer(numba.int64), numba.int64)
 _PROTOTYPE = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
@@ -56,6 +57,7 @@ def loop(function: Callable, *, reorder: bool = False, may_allocate: bool = Fals
         error_model="numpy",
         fastmath={"contract", "reassoc", "nsz"} if reorder else {"contract"},
         forceinline=True,
+        pipeline_class=Inlined,
         no_cpython_wrapper=True,
         no_cfunc_wrapper=True,
         **reference_counts(may_allocate),
@@ -269,7 +271,9 @@ def _load(name: str, key: str, build: Callable[[], Callable], arguments: str) ->
         compiled.append(name)
         return build()
 
-    @overload(body, strict=False, jit_options={"no_cfunc_wrapper": True, "forceinline": True})
+    options = {"no_cfunc_wrapper": True, "forceinline": True, "pipeline_class": Inlined}
+
+    @overload(body, strict=False, jit_options=options)
     def implement(*arrays: Any) -> Callable:
         function = build_once()
         return define("def forward(*arrays): function(*arrays)", "forward", {"function": function})
