@@ -97,12 +97,14 @@ def sample(
             model=model, overrides=initvals, jitter_rvs=set(), chains=chains
         )
     with _silenced(quiet):
-        if data:
+        if data is not None:
             from pymc_biwls.chunked.posterior import ChunkedPosterior, Demand
 
             refused = [*kwargs, *["initvals"] * bool(starts), *["proposal"] * (proposal != "auto")]
             if refused:
                 raise ValueError(f"{quoted(refused)} cannot be given with data=.")
+            if bambi_model is not None:
+                raise ValueError("A Bambi model cannot take data=. Write it in PyMC, with pm.Data.")
             demand = Demand(chains, tune + draws, compat.get_random_generator(random_seed))
             options: Any = Options(target_accept=target_accept)
             posterior: Posterior = ChunkedPosterior(model, options, data, demand, progressbar)

@@ -196,6 +196,7 @@ def test_the_result_has_no_rows_and_the_model_keeps_its_own():
         ("x", np.nan, "nan in row 12345"),
         ("outcome", -1, "zero probability in row 12345"),
         ("outcome", 0.5, "0.5 in row 12345"),
+        ("outcome", np.nan, "missing in row 12345"),
         ("group", 6, "Row 12345 .* out of bounds"),
     ],
 )
@@ -255,11 +256,29 @@ def test_too_many_heavy_rows_are_refused_from_the_pilot(monkeypatch):
         ({"x": X[:, :3]}, r"shape \(4,\) in the model, and \(3,\)"),
         ({"x": X[1:]}, "'x' has 29,999, 'outcome' has 30,000"),
         ({"x": X[:0]}, "'x' have no rows"),
+        ({"outcome": pd.Series(["yes"] * ROWS, name="vote")}, "not numbers in 'vote'"),
     ],
 )
 def test_data_that_do_not_fit_the_model(change, message):
     with pytest.raises(ValueError, match=message):
         through_sample(model_of(logistic, BINARY), data=chunked(BINARY) | change)
+
+
+def test_data_are_a_dict_that_names_every_array():
+    with pytest.raises(TypeError, match="must be a dict"):
+        through_sample(model_of(logistic, BINARY), data=dd.from_pandas(pd.DataFrame(X)))
+    with pytest.raises(UnsupportedModelError, match="It lacks 'outcome'"):
+        through_sample(model_of(logistic, BINARY), data={"x": X})
+
+
+def test_a_frames_columns_go_by_the_models_labels():
+    with pm.Model(coords={"term": list("abcd")}) as model:
+        logistic(pm.Data("x", X[:3], dims=("row", "term")), pm.Data("outcome", [0, 1, 0]))
+    frame = dd.from_pandas(pd.DataFrame(X, columns=list("abcd")))
+    fits = [
+        through_sample(model, 20, data=BINARY | {"x": frame[list(x)]}) for x in ("abcd", "cabd")
+    ]
+    np.testing.assert_allclose(*(x.posterior["beta"] for x in fits))
 
 
 def test_a_missing_extra(monkeypatch):

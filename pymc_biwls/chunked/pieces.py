@@ -7,8 +7,9 @@ from itertools import batched, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
+from pandas.api.types import is_numeric_dtype
 
-from pymc_biwls.errors import InvalidDataError, listed
+from pymc_biwls.errors import InvalidDataError, listed, quoted
 from pymc_biwls.posterior import log
 
 try:
@@ -121,6 +122,12 @@ class Pieces:
 def _as_array(name: str, values: Any) -> Any:
     """With whole rows in each chunk."""
     if hasattr(values, "dtypes"):  # a frame, whose columns may be of several types
+        kinds = values.dtypes.items() if values.ndim > 1 else [(values.name, values.dtype)]
+        if words := [str(column) for column, kind in kinds if not is_numeric_dtype(kind)]:
+            raise InvalidDataError(
+                f"The data '{name}' are not numbers in {quoted(words)}. For a group index, take "
+                "the .cat.codes of a categorical whose categories are known."
+            )
         values = values.astype("float64")
     array = values.to_dask_array() if hasattr(values, "to_dask_array") else da.asarray(values)
     if not array.ndim:

@@ -15,7 +15,7 @@ from pymc_biwls.chunked.passes import Passes, Request, Summary
 from pymc_biwls.chunked.pieces import Piece, Pieces, Rows
 from pymc_biwls.chunked.pilot import Pilot, draw_pilot, witnesses
 from pymc_biwls.chunked.queue import SPARE_ROWS, Queue, shuffled
-from pymc_biwls.chunked.reading import Reader, in_chunks, own_rows, set_rows
+from pymc_biwls.chunked.reading import Reader, as_labelled, in_chunks, own_rows, set_rows
 from pymc_biwls.density.density import Density
 from pymc_biwls.density.design import Design
 from pymc_biwls.density.layout import Part, lay_out
@@ -59,7 +59,7 @@ class ChunkedPosterior(Posterior):
         demand: Demand,
         shows_progress: bool,
     ) -> None:
-        self.pieces, self._demand = Pieces(data, shows_progress), demand
+        self.pieces, self._demand = Pieces(as_labelled(model, data), shows_progress), demand
         super().__init__(model, options)
         self.pieces.shows_progress = False  # the chains have their own
 

@@ -6,6 +6,8 @@ a piece adds no column and drops none, and how the anchors are read shows that.
 
 import threading
 from bisect import bisect_left
+from collections import Counter
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -15,7 +17,7 @@ from pytensor.compile import SharedVariable
 
 from pymc_biwls.chunked.pieces import Piece, Rows, length, stacked, taken
 from pymc_biwls.errors import InvalidDataError, UnsupportedModelError, quoted, refusing
-from pymc_biwls.evaluation import evaluate
+from pymc_biwls.evaluation import constant, evaluate
 from pymc_biwls.recognize.inspection import data_in
 from pymc_biwls.recognize.model_graph import ModelGraph
 from pymc_biwls.recognize.reader import Recognition, recognize
@@ -63,10 +65,26 @@ class Reader(NamedTuple):
             count = bisect_left(
                 range(length(piece.rows)), True, key=lambda x: self._fails(piece, x)
             )
-            if not count:
-                raise UnsupportedModelError(f"{error} {_NAME_ALL}") from error
             row, cause = piece.first_row + count - 1, error.__cause__ or error
+            if not count and (advice := self._missing_arrays()):
+                message = f"The model does not fit the data ({str(cause).strip()}). {advice}"
+                raise UnsupportedModelError(message) from error
+            if not count:
+                raise
             raise InvalidDataError(f"Row {row} of the data cannot be read: {cause}") from error
+
+    def _missing_arrays(self) -> str:
+        """Advice, if the model can be read as it was written, and so fails only on other rows."""
+        model = cloudpickle.loads(self.model)
+        try:
+            with _reading:
+                recognize(model)
+        except ValueError:
+            return ""
+        shape = model[next(iter(self.anchors))].get_value().shape[:1]
+        others = [x for x in model.data_vars if x.name not in self.anchors]
+        names = quoted(x.name for x in others if constant(x).shape[:1] == shape)
+        return f"{_NAME_ALL} It lacks {names}." if names else _NAME_ALL
 
     def _recognition(self, piece: Piece) -> Recognition:
         rows = stacked(piece.rows, self.anchors)
@@ -113,15 +131,30 @@ class Reader(NamedTuple):
                 raise _tied(quoted([name]))
 
 
+def as_labelled(model: Model, data: Mapping[str, Any]) -> dict[str, Any]:
+    """With a frame's columns in the order of the model's labels, if they are the same labels."""
+    if not isinstance(data, Mapping) or not data:
+        raise TypeError("data must be a dict from the names of pm.Data to arrays or frames.")
+    ordered = dict(data)
+    for name, values in data.items():
+        dims = model.named_vars_to_dims.get(name, ())
+        labels = list(model.coords.get(dims[1]) or ()) if len(dims) == 2 else []
+        if labels and Counter(labels) == Counter(getattr(values, "columns", ())):
+            ordered[name] = values[labels]
+    return ordered
+
+
 def set_rows(model: Model, rows: Rows, first_row: int = 0) -> None:
     """As `pm.set_data` does, but with no copy, and no labels for the rows."""
     for name, values in rows.items():
         with np.errstate(invalid="ignore"):
             cast = values.astype(model[name].dtype, copy=False)
         if cast.dtype.kind != "f" and len(changed := np.argwhere(cast != values)):
+            value, row = values[tuple(changed[0])], first_row + changed[0, 0]
             raise InvalidDataError(
-                f"'{name}' holds {cast.dtype} in the model, which the {values[tuple(changed[0])]} "
-                f"in row {first_row + changed[0, 0]} does not fit."
+                f"'{name}' is missing in row {row}. Drop that row."
+                if np.isnan(value)
+                else f"'{name}' holds {cast.dtype} in the model, and has {value} in row {row}."
             )
         model[name].set_value(cast, borrow=True)
         for dim in model.named_vars_to_dims.get(name, ())[:1]:
