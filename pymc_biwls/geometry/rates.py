@@ -4,10 +4,13 @@ Under a Normal likelihood a weight goes as 1/σ². Held at one σ, it would leav
 inverse is taken for a sum of variances, each a power of one such coordinate, and a constant.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from pymc_biwls.geometry.curvature import Curvature
 from pymc_biwls.geometry.elimination import eliminate
+from pymc_biwls.geometry.metric import Metric
 from pymc_biwls.geometry.mode import Mode
 from pymc_biwls.geometry.scouting import scouted
 from pymc_biwls.geometry.starts import dispersions, local_scales
@@ -24,25 +27,42 @@ _PASSES = 10  # to the new summit, which lies a few sds away
 
 def with_rates(curvature: Curvature, mode: Mode) -> Mode:
     """Also moved to the summit under the new map, which integrates the effects out better."""
-    structure, density, held = curvature.structure, curvature.density, mode.metric.conditionals
-    if not isinstance(held, Conditionals):
+    metric = with_following(curvature, mode.metric, [mode.coordinates])
+    if metric is mode.metric:
         return mode
-    noises, scales = dispersions(curvature, mode), structure.drivers[:0]
+    whitened = Whitened(curvature.density, metric)
+    summit = scouted(whitened, whitened.through(mode.coordinates), _PASSES)
+    metric = metric.moved(summit.u[: len(curvature.structure.head)])
+    return mode._replace(coordinates=summit.coordinates, height=summit.height, metric=metric)
+
+
+def with_following(
+    curvature: Curvature, metric: Metric, points: Sequence[np.ndarray] | np.ndarray
+) -> Metric:
+    """For a metric that was fitted to the `points`."""
+    structure, density, held = curvature.structure, curvature.density, metric.conditionals
+    if not isinstance(held, Conditionals):
+        return metric
+    centre = np.mean(points, axis=0)
+    noises, scales = dispersions(curvature, centre), structure.drivers[:0]
     is_coupled = len(held.coupling.entry) or held.loadings.size
     if is_coupled and not len(structure.effects.link_source):  # a correlation has no such power
         is_global = ~(local_scales(structure) | structure.is_curved)
         scales = np.setdiff1d(structure.drivers[is_global[structure.drivers]], noises)
     if not len(followed := np.append(noises, scales)[:_MOST_FOLLOWED]):
-        return mode
-    model, weights = density.working_model([mode.coordinates]), held.weight
-    head_mixing = curvature.head_mixing(curvature.value_jacobian(mode.coordinates))
+        return metric
+    model, weights = density.working_model(points), held.weight
+    head_mixing = curvature.head_mixing(curvature.value_jacobian(centre))
 
     @np.errstate(all="ignore")
     def rise(moved: int, step: float) -> np.ndarray:
         """In the inverse weights, as a share of each."""
-        point = mode.coordinates + step * (np.arange(structure.size) == moved)
-        values = np.append(model.values[: len(point)], density.leaves.at(point)[len(point) :])
-        there = density.working_model([point]) if moved in noises else model._replace(values=values)
+        shifted = points + step * (np.arange(structure.size) == moved)
+        if moved in noises:
+            there = density.working_model(shifted)
+        else:
+            values = np.mean([density.leaves.at(x)[len(x) :] for x in shifted], axis=0)
+            there = model._replace(values=np.append(model.values[: len(centre)], values))
         return finite(weights / eliminate(curvature, there, head_mixing)[0].weight - 1)
 
     found = {}
@@ -52,11 +72,8 @@ def with_rates(curvature: Curvature, mode: Mode) -> Mode:
             power = np.copysign(np.clip(abs(power), _SLIGHT, _STEEPEST), up.sum())
             found[j] = power, (up / np.expm1(power * _STEP)).clip(0, 1)
     if not found:
-        return mode
+        return metric
     powers, shares = map(np.array, zip(*found.values(), strict=True))
     shares /= np.maximum(shares.sum(axis=0), 1)
-    held = held._replace(following=Following(structure.head.searchsorted([*found]), powers, shares))
-    whitened = Whitened(density, metric := mode.metric._replace(conditionals=held))
-    summit = scouted(whitened, whitened.through(mode.coordinates), _PASSES)
-    metric = metric.moved(summit.u[: len(structure.head)])
-    return mode._replace(coordinates=summit.coordinates, height=summit.height, metric=metric)
+    following = Following(structure.head.searchsorted([*found]), powers, shares)
+    return metric._replace(conditionals=held._replace(following=following))

@@ -30,7 +30,7 @@ def local_scales(structure: Structure) -> np.ndarray:
     return mask & (variable_sizes(structure.blocks) > _FEW_SCALES)
 
 
-def dispersions(curvature: Curvature, mode: Mode) -> np.ndarray:
+def dispersions(curvature: Curvature, point: np.ndarray) -> np.ndarray:
     """The head coordinates that enter no predictor but those that all rows share, as sigma's."""
     structure, is_shared = curvature.structure, []
     for _, family, design, *_ in curvature.density.layout.parts:
@@ -41,14 +41,14 @@ def dispersions(curvature: Curvature, mode: Mode) -> np.ndarray:
     columns = np.concatenate([np.zeros(0, dtype=bool), *is_shared])
     if not columns.any():
         return structure.head[:0]
-    mixing = abs(curvature.head_mixing(curvature.value_jacobian(mode.coordinates)))
+    mixing = abs(curvature.head_mixing(curvature.value_jacobian(point)))
     inside, outside = (mixing.T @ mask.astype(float) > 0 for mask in (columns, ~columns))
     return structure.head[inside & ~outside]
 
 
 def with_other_dispersions(curvature: Curvature, mode: Mode) -> Iterator[np.ndarray]:
     """Where priors and data conflict, one mode trusts each, and the noise takes up the rest."""
-    held = dispersions(curvature, mode)
+    held = dispersions(curvature, mode.coordinates)
     for shift in (-_DISPERSION_SHIFT, _DISPERSION_SHIFT) if len(held) else ():
         start = mode.coordinates.copy()
         start[held] += shift
@@ -144,7 +144,7 @@ def scattered(
 ) -> Iterator[np.ndarray]:
     """A fit to the central rows, the mirror image, then prior draws, fits to few rows, jitters."""
     density, structure, priors = curvature.density, curvature.structure, curvature.structure.priors
-    parts, held = density.layout.parts, dispersions(curvature, mode)
+    parts, held = density.layout.parts, dispersions(curvature, mode.coordinates)
     unsure, designs = [part.is_unsure for part in parts], [part.design for part in parts]
     is_free = ~(local_scales(structure) | priors.is_periodic)
     is_free[structure.effects.coordinate] = any(part.family.has_valleys for part in parts)

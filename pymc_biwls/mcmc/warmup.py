@@ -12,6 +12,7 @@ from pymc_biwls.geometry.curvature import Curvature
 from pymc_biwls.geometry.fitted_rows import fit_guide
 from pymc_biwls.geometry.fitting import fit_metric
 from pymc_biwls.geometry.metric import Metric
+from pymc_biwls.geometry.rates import with_following
 from pymc_biwls.geometry.skew import refitted_warp
 from pymc_biwls.geometry.whitening import Whitened
 from pymc_biwls.mcmc import closing
@@ -172,6 +173,8 @@ class WarmUp(NamedTuple):
         points = draws.coordinates[:: -max(2, draws.draws // _POINTS_FOR_WEIGHTS)]
         is_told = old.conditionals is None and len(head) >= _DRAWS_PER_COORDINATE * structure.size
         metric = old if is_told else fit_metric(self.curvature, points).in_place_of(old)
+        if self._layout.is_wide:  # whose mode may lie where the scales are too small to matter
+            metric = with_following(self.curvature, metric, points)
         if state.scheme.is_walled:
             metric = old.matched(head)._replace(conditionals=metric.conditionals)
         else:
