@@ -177,7 +177,7 @@ class BatchEvaluator:
         self._is_looped = not all(map(_takes_an_extra_axis, ancestors(outputs)))
         if not self._is_looped:
             wider = {x: pt.tensor(dtype=x.dtype, shape=(None, *x.type.shape)) for x in batched}
-            widened = vectorize_graph(outputs, wider)
+            widened = vectorize_graph(_without_masks(outputs), wider)
             self._is_looped = any(map(_is_ragged, ancestors(widened)))
         if not self._is_looped:
             inputs, outputs = [*wider.values(), *fixed], widened
@@ -191,6 +191,19 @@ class BatchEvaluator:
         rows = zip(*arguments[: self._count], strict=True)
         results = [self._evaluator(*row, *arguments[self._count :]) for row in rows]
         return [np.array(parts) for parts in zip(*results, strict=True)]
+
+
+def _without_masks(outputs: Sequence[Variable]) -> list[Variable]:
+    """Under a mask, as PyMC merges imputed values, PyTensor would update draw by draw."""
+    replaced: dict[Variable, Variable] = {}
+    for node in pending_nodes(outputs, replaced):
+        inputs = [replaced.get(x, x) for x in node.inputs]
+        mask = inputs[-1] if isinstance(node.op, ops.AdvancedIncSubtensor) else None
+        if isinstance(mask, Constant) and mask.dtype == "bool" and mask.ndim == 1:
+            replaced[node.out] = node.op(*inputs[:-1], pt.constant(np.flatnonzero(mask.data)))
+        elif inputs != node.inputs:
+            replaced.update(zip(node.outputs, copied(node, inputs), strict=True))
+    return [replaced.get(output, output) for output in outputs]
 
 
 def _takes_an_extra_axis(variable: Variable) -> bool:
