@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -13,16 +14,17 @@ from pymc_biwls.geometry.curvature import Curvature
 from pymc_biwls.geometry.mode import climb, dispersed_start, within_reach
 from pymc_biwls.geometry.whitening import Whitened
 from pymc_biwls.mcmc.batch import Batch
-from pymc_biwls.mcmc.held import HeldWalk
+from pymc_biwls.mcmc.held import HeldWalk, Scheme
 from pymc_biwls.mcmc.hopping import HoppingWalk
 from pymc_biwls.mcmc.textbook import TextbookWalk
-from pymc_biwls.mcmc.warmup import WarmUp
+from pymc_biwls.mcmc.warmup import Adaptation, WarmUp, is_brisk
 from pymc_biwls.native.routine import Halt
 from pymc_biwls.posterior import PointType, Posterior, Proposal, log
 
 _BATCH_WORK = 2e8  # about a twentieth of a second, so that progress stays prompt
 _BATCH_NUMBERS = 2**18
 _STUCK_BELOW = 0.05
+_BURN_IN = 25  # draws, in which an easy posterior forgets a chain's start many times over
 
 
 class Chain:
@@ -45,7 +47,8 @@ class Chain:
         self._density = Density(posterior.layout, self.given, helpers, halt)
         self._curvature = Curvature(self._density)
         modes = posterior.modes_from(self._curvature, point)
-        if posterior.split and len(modes) == 1 and modes[0] is posterior.modes[0]:
+        self._is_at_home = len(modes) == 1 and modes[0] is posterior.modes[0]
+        if posterior.split and self._is_at_home:
             self._density = Density(posterior.split, self.given, helpers, halt)
             self._curvature = Curvature(self._density)
         kind = TextbookWalk if posterior.options.proposal == "gamerman" else HeldWalk
@@ -73,6 +76,12 @@ class Chain:
 
     def warm_up(self, tune: int = 0) -> Iterator[Batch]:
         """Adapt for as long as it takes, and yield the first `tune` of the draws that it makes."""
+        for batch in self._adapt(tune):
+            if tune > 0:
+                yield batch.part(slice(tune))
+            tune -= batch.draws
+
+    def _adapt(self, tune: int) -> Iterator[Batch]:
         self.trouble = None
         hopping = self.walk if isinstance(self.walk, HoppingWalk) else None
         warm_up = WarmUp(self._curvature, self._posterior.options.target_accept, tune)
@@ -80,13 +89,13 @@ class Chain:
             advance = partial(hopping.advance_within, number) if hopping else walk.advance
             if hopping and number != hopping.present:
                 walk.move_to(self._modes[number].coordinates)
-            state = warm_up.begin(walk.whitened.metric)
+            common = self._is_at_home and common_warm_up(self._posterior, self._rng, tune)
+            state = common or warm_up.begin(walk.whitened.metric)
             walk.use(state.metric, state.scheme)
+            if common:
+                yield advance(_BURN_IN)
             while state.wanted:
-                batch = advance(state.wanted)
-                if tune > 0:
-                    yield batch.part(slice(tune))
-                tune -= batch.draws
+                yield (batch := advance(state.wanted))
                 state = warm_up.update(state, batch)
                 walk.use(state.metric, state.scheme)
             if guide := state.scheme.guide:
@@ -104,6 +113,32 @@ class Chain:
         """Up to `wanted` draws: as many as take a moment."""
         fitting = _BATCH_WORK / self.walk.work, _BATCH_NUMBERS / self._density.structure.size
         return self.walk.advance(max(1, int(min(wanted, *fitting))))
+
+
+def common_warm_up(posterior: Posterior, rng: np.random.Generator, tune: int) -> Adaptation | None:
+    """As much of a warm-up as is quick and easy, run once for all the chains of one seed.
+
+    Its time goes to Python, which chains could only take turns at.
+    """
+    layout = posterior.split or posterior.layout
+    is_plain = len(posterior.modes) == 1 and not posterior.coordinates.given
+    if not (is_plain and posterior.options.proposal == "auto" and is_brisk(Scheme(), layout)):
+        return None
+    root: Any = rng.bit_generator.seed_seq
+    seed = np.random.SeedSequence(root.entropy).generate_state(4).tolist()
+    if (state := posterior.warm_ups.get(key := (*seed, tune))) is None:
+        (mode,), rng = posterior.modes, np.random.default_rng(seed)
+        whitened = Whitened(density := Density(layout, {}), mode.metric)
+        walk = HeldWalk(whitened, dispersed_start(whitened, mode, rng), rng)
+        warm_up = WarmUp(Curvature(density), posterior.options.target_accept, tune)
+        state = warm_up.begin(mode.metric)
+        while state.wanted and is_brisk(state.scheme, layout):
+            walk.use(state.metric, state.scheme)
+            state = warm_up.update(state, walk.advance(state.wanted))
+        state = state._replace(scheme=state.scheme._replace(guide=None))  # a thread's own
+        posterior.warm_ups.clear()
+        posterior.warm_ups[key] = state
+    return state
 
 
 def stuck_message(accepted: float, draws: int, proposal: Proposal) -> str | None:

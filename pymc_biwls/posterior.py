@@ -98,6 +98,8 @@ class Posterior:
         self.graph, self.coordinates = recognition.graph, recognition.coordinates
         self.summary, self.data = summary_line(recognition), DataWatch(self.graph)
         self.initial_point = self.graph.initial_point
+        self.warm_ups: dict[tuple, Any] = {}
+        """The last `common_warm_up`, by its seed and length."""
 
     def _split_tall_data(self, density: Density) -> None:
         """Set `split`, the layout for chains near the one mode, and store what they read often."""

@@ -12,6 +12,7 @@ a sum of columns of data, each times a multiplier.
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -179,6 +180,11 @@ class Structure:
         """Whether some effects have a scale, or a field a hyperparameter, that varies."""
         has_hyperparameters = self.fields is not None and any(self.fields.hyperparameters.values())
         return has_hyperparameters or bool((self.effects.scale != self.size).any())
+
+    @cached_property
+    def head_with_terms(self) -> np.ndarray:
+        """The head's coordinates in some term that is neither a likelihood nor a Normal prior."""
+        return np.intersect1d(self.head, coordinates_in(self.blocks, self.priors.other_terms))
 
     def with_effects(self, new: np.ndarray) -> Structure:
         """With some more of the head as effects, whose scale is 1."""

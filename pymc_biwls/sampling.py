@@ -15,7 +15,7 @@ from xarray import DataTree
 
 from pymc_biwls import compat
 from pymc_biwls.bambi_models import is_bambi, is_from_bambi, pymc_model, recorded_names
-from pymc_biwls.chain import Chain, stuck_message
+from pymc_biwls.chain import Chain, common_warm_up, stuck_message
 from pymc_biwls.errors import quoted
 from pymc_biwls.native.routine import Halt
 from pymc_biwls.posterior import Options, PointType, Posterior, Proposal, log, one_blas_thread
@@ -196,6 +196,7 @@ def _run_chains(
             progress.update(task, completed=record.made)
 
     with one_blas_thread(), progress if shows_progress else nullcontext():
+        common_warm_up(posterior, beginnings[0][1], tune)
         running = futures = {pool.submit(run_chain, number) for number in range(len(records))}
         try:
             while running:  # the timeout lets Ctrl-C through on every platform

@@ -4,10 +4,12 @@ The same *anchor* rows follow each piece. Once they have an entry in every colum
 a piece adds no column and drops none, and how the anchors are read shows that.
 """
 
+import gc
 import threading
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -26,14 +28,28 @@ from pymc_biwls.regression import Likelihood
 _LEAST_ANCHORS = 64
 _NUDGE = 0.01  # from the initial point: it wakes every coefficient, and saturates no link
 _NAME_ALL = "Each array with a row for each observation must be a pm.Data that data= names."
-_reading = threading.Lock()  # PyTensor's settings and PyMC's context are global
+_reading = threading.RLock()  # PyTensor's settings and PyMC's context are global
+
+
+@contextmanager
+def _leaving_no_garbage() -> Iterator[None]:
+    """A graph's cycles hold a piece's rows. Once old, they would wait long for the collector."""
+    with _reading:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            gc.collect(0)
+            if was_enabled:
+                gc.enable()
 
 
 class Reader(NamedTuple):
     model: bytes
     anchors: Rows
     fingerprint: np.ndarray | None = None
-    """Of the anchors as the driver read them, once they cover every column."""
+    """Of the anchors as the driver read them, once the first pass has checked every row."""
 
     @classmethod
     def of(cls, model: Model, rows: Rows) -> Reader:
@@ -62,9 +78,11 @@ class Reader(NamedTuple):
         try:
             return self._recognition(piece)
         except UnsupportedModelError as error:
-            count = bisect_left(
-                range(length(piece.rows)), True, key=lambda x: self._fails(piece, x)
-            )
+
+            def fails(count: int) -> bool:
+                return _fails(self._recognition, Piece(0, taken(piece.rows, slice(count))))
+
+            count = bisect_left(range(length(piece.rows)), True, key=fails)
             row, cause = piece.first_row + count - 1, error.__cause__ or error
             if not count and (advice := self._missing_arrays()):
                 message = f"The model does not fit the data ({str(cause).strip()}). {advice}"
@@ -75,11 +93,7 @@ class Reader(NamedTuple):
 
     def _missing_arrays(self) -> str:
         """Advice, if the model can be read as it was written, and so fails only on other rows."""
-        model = cloudpickle.loads(self.model)
-        try:
-            with _reading:
-                recognize(model)
-        except ValueError:
+        if _fails(recognize, model := cloudpickle.loads(self.model)):
             return ""
         shape = model[next(iter(self.anchors))].get_value().shape[:1]
         others = [x for x in model.data_vars if x.name not in self.anchors]
@@ -88,15 +102,9 @@ class Reader(NamedTuple):
 
     def _recognition(self, piece: Piece) -> Recognition:
         rows = stacked(piece.rows, self.anchors)
+        first_unchecked = piece.first_row if self.fingerprint is None else None
         with _reading:
-            return recognize(self._model_on(rows, piece.first_row), first_row=piece.first_row)
-
-    def _fails(self, piece: Piece, count: int) -> bool:
-        try:
-            self._recognition(piece._replace(rows=taken(piece.rows, slice(count))))
-        except ValueError:
-            return True
-        return False
+            return recognize(self._model_on(rows, piece.first_row), first_row=first_unchecked)
 
     def _model_on(self, rows: Rows, first_row: int = 0) -> Model:
         set_rows(model := cloudpickle.loads(self.model), rows, first_row)
@@ -104,8 +112,8 @@ class Reader(NamedTuple):
 
     def likelihoods(self, piece: Piece) -> dict[int, Likelihood]:
         """As `in_chunks` gives them, with the anchors' rows last."""
-        found = in_chunks(recognition := self.recognition(piece), piece.rows)
-        set_rows(recognition.graph.model, self.anchors)  # its cycles would outlive the piece
+        with _leaving_no_garbage():
+            found = in_chunks(self.recognition(piece), piece.rows)
         if self.fingerprint is not None:
             own, expected = _fingerprint(found, piece), self.fingerprint
             if own.shape != expected.shape or not np.allclose(own, expected, rtol=1e-7, atol=0):
@@ -129,6 +137,15 @@ class Reader(NamedTuple):
                 )
             if not np.allclose(term, part[name], rtol=1e-9, atol=1e-12, equal_nan=True):
                 raise _tied(quoted([name]))
+
+
+def _fails(read: Callable[[Any], Recognition], source: Model | Piece) -> bool:
+    try:
+        with _reading:
+            read(source)
+    except ValueError:
+        return True
+    return False
 
 
 def as_labelled(model: Model, data: Mapping[str, Any]) -> dict[str, Any]:

@@ -25,7 +25,7 @@ class Curvature:
         ]
         has_term = np.zeros(self.structure.size, dtype=bool)
         has_term[coordinates_in(self.structure.blocks, self.structure.priors.other_terms)] = True
-        self._head_with_terms = has_term[head].nonzero()[0]
+        self._head_with_terms = head.searchsorted(self.structure.head_with_terms)
         in_fields = self.structure.mask(
             fields.hyperparameters if (fields := self.structure.fields) else ()
         )

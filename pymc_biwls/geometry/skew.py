@@ -10,7 +10,7 @@ from pymc_biwls.density.density import Density
 from pymc_biwls.geometry.mode import Mode
 from pymc_biwls.geometry.warp import Warp
 from pymc_biwls.geometry.whitening import Whitened
-from pymc_biwls.regression import Structure, coordinates_in
+from pymc_biwls.regression import Structure
 
 _DISTANCES = (0.8, 1.6, 2.4, 3.2, 4.2, 5.6, 8, 12, 18, 27, 40)  # in the metric's sds
 _PRIOR_GRID = np.linspace(-12, 12, 49)  # in the log of a scale
@@ -22,13 +22,14 @@ _KNEES, _BENDS = (x.ravel() for x in np.mgrid[-2:2.1:0.5, -0.9:0.91:0.1])
 _LEAST_BEND = 0.25
 _SCORES = np.linspace(-2, 2, 9)  # of the quantiles that a window's draws can tell
 _MISFIT = 0.3  # an error in those scores that noise seldom gives to 30 effective draws
+_MENDED = 2 / 3  # of a misfit: a hyperbola that leaves more is not the shape that was missing
 
 
 def with_warp(density: Density, mode: Mode) -> Mode:
     structure, metric = density.structure, mode.metric
     if structure.is_linear and not structure.has_scales:
         return mode
-    places = structure.head.searchsorted(_candidates(structure))
+    places = structure.head.searchsorted(structure.head_with_terms)
     units = np.eye(len(structure.head))[:, places] * (sds := metric.sds[places])
     is_loose = (metric.root.solve(units) ** 2).sum(axis=0) < _MOST_INFLATION
     whitened, shapes, local = Whitened(density, metric), {}, metric.local
@@ -48,22 +49,16 @@ def with_warp(density: Density, mode: Mode) -> Mode:
 def refitted_warp(structure: Structure, warp: Warp, draws: np.ndarray, among: np.ndarray) -> Warp:
     """With a new hyperbola for each of some coordinates whose draws it leaves far from Normal."""
     shapes: dict[int, tuple] = {}
-    for j in np.intersect1d(among, _candidates(structure)):
+    for j in np.intersect1d(among, structure.head_with_terms):
         quantiles = np.zeros((len(_SCORES), structure.size))
         quantiles[:, j] = x = np.quantile(draws[:, j], ndtr(_SCORES))
         centre, sd = np.median(x), np.ptp(x) / np.ptp(_SCORES)
         misfit = _misfit(warp.undone(quantiles)[:, j])
         if misfit > _MISFIT and (found := _hyperbola(_SCORES, (x - centre) / sd)):
             shape = {j: _scaled(found, centre, sd)}
-            if _misfit(warp.with_shapes(shape).undone(quantiles)[:, j]) < misfit / 1.5:
+            if _misfit(warp.with_shapes(shape).undone(quantiles)[:, j]) < _MENDED * misfit:
                 shapes |= shape
     return warp.with_shapes(shapes) if shapes else warp
-
-
-def _candidates(structure: Structure) -> np.ndarray:
-    """The head's coordinates whose prior is not Normal."""
-    has_term = coordinates_in(structure.blocks, structure.priors.other_terms)
-    return np.intersect1d(structure.head, has_term)
 
 
 @np.errstate(all="ignore")

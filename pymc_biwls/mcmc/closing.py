@@ -6,7 +6,6 @@ from pymc_biwls.density.layout import Layout
 from pymc_biwls.geometry.metric import Metric
 from pymc_biwls.mcmc.batch import Batch, largest_noise, mobility
 from pymc_biwls.mcmc.held import MAX_SUBSTEPS, Scheme
-from pymc_biwls.regression import coordinates_in
 
 _CHEAP = 30_000  # a sub-step of that work costs less than a record does
 _SKEWED = 2.6  # the fineness from which a posterior has slow tails that a short window misses
@@ -42,8 +41,7 @@ def with_repeats(layout: Layout, metric: Metric, scheme: Scheme, draws: Batch) -
     doubt = np.full(structure.size, largest_noise(draws.coordinates))
     doubt[structure.head] = largest_noise(draws.coordinates[:, structure.head])
     if structure.has_scales or scheme.fineness > _SKEWED:
-        has_term = coordinates_in(structure.blocks, structure.priors.other_terms)
-        slow = np.intersect1d(structure.head, [*has_term, *structure.drivers]).astype(int)
+        slow = np.union1d(structure.head_with_terms, structure.drivers).astype(int)
         doubt[slow] = 0
         if is_cheap(layout) or (len(slow) and not structure.has_scales):
             wanted, least = _CHEAP_CORRELATION, 2

@@ -27,6 +27,7 @@ _FIRST_BATCHES = 3  # after each of which the fineness is set
 _PACE = 2, 4  # a window's length over the last one's, and its batches
 # Where draws cost less than the Python between them, an easy posterior gets fewer, longer steps.
 _HASTY_BELOW, _HASTY_PACE = 5.0, (4, 2)
+_BRISK = 2e5  # work in a transition, up to which a chain's burn-in costs less than that Python
 _DRAWS_PER_SUBSTEP, _DRAWS_FOR_SCALES, _USUAL_MOST = 25, 100, 360
 _DRAWS_PER_COORDINATE = 8  # from which they tell the metric, and new weights would add nothing
 _DRAWS_FOR_WARP = 90  # which leave two beyond the furthest quantile that it is fitted to
@@ -196,7 +197,7 @@ class WarmUp(NamedTuple):
     def _with_next_window(self, state: Adaptation) -> Adaptation:
         needed = _DRAWS_PER_SUBSTEP * (state.scheme.substeps - 0.5)
         needed = min(needed + _DRAWS_FOR_SCALES * self.curvature.structure.has_scales, _USUAL_MOST)
-        is_hard = state.scheme.is_walled or state.scheme.fineness > _STEEP
+        is_hard = _is_hard(state.scheme)
         is_short = is_hard or state.done < max(needed, self.at_least / 2)
         is_hasty = closing.is_cheap(self._layout) and state.scheme.fineness < _HASTY_BELOW
         growth, parts = _HASTY_PACE if is_hasty and not is_hard else _PACE
@@ -206,6 +207,15 @@ class WarmUp(NamedTuple):
         last = 0 if is_plain else min(state.window, _LONGEST_CLOSING)
         last = _CLOSING_FOR_SCALES if self.curvature.structure.has_scales else last
         return state._replace(window=last, parts=parts, is_closing=True)
+
+
+def is_brisk(scheme: Scheme, layout: Layout) -> bool:
+    """Whether one warm-up may serve all chains. On a hard posterior each should try for itself."""
+    return scheme.work(layout) < _BRISK and not _is_hard(scheme)
+
+
+def _is_hard(scheme: Scheme) -> bool:
+    return scheme.is_walled or scheme.fineness > _STEEP
 
 
 def _clipped(number: float, low: float, high: float) -> float:

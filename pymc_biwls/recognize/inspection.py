@@ -13,7 +13,7 @@ from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.exceptions import ShapeError
 
 from pymc_biwls.compat import ops
-from pymc_biwls.evaluation import copied, evaluate, operation, pending_nodes
+from pymc_biwls.evaluation import constant, copied, evaluate, operation, pending_nodes
 
 _KEEP_THE_SIGN = {ops.Sqrt, ops.Pow, ops.Sign, ops.Reciprocal, ops.Cast, *ops.GATHERS}
 _SHAPED_BY_FLOATS = {ops.ARange, ops.Nonzero, ops.Unique}
@@ -40,6 +40,9 @@ class Inspector:
         """At `point`, which is everywhere unless the variable has `shape_setters`."""
         if None not in variable.type.shape:
             return variable.type.shape
+        for node in pending_nodes([variable], self._shapes):
+            if (plain := self._plain_shape(node)) is not None:
+                self._shapes[node.out] = plain
         if variable not in self._shapes:
             unknown = [
                 x
@@ -51,6 +54,25 @@ class Inspector:
             shapes = evaluate([pt.shape(x) for x in unknown], point)
             self._shapes.update(zip(unknown, (tuple(x.tolist()) for x in shapes), strict=True))
         return self._shapes[variable]
+
+    def _plain_shape(self, node: Apply) -> tuple[int, ...] | None:
+        """For the commonest operations, which then need not be run on all the rows."""
+        kind, shapes = operation(node.outputs[0]), list(map(self._known_shape, node.inputs))
+        if len(node.outputs) > 1 or None in shapes:
+            return None
+        if isinstance(node.op, Elemwise):
+            return np.broadcast_shapes(*shapes)
+        if kind is ops.DimShuffle:
+            return tuple(1 if axis == "x" else shapes[0][axis] for axis in node.op.new_order)
+        if kind is ops.Dot and node.out.ndim == 2 and shapes[0][1] == shapes[1][0]:
+            return shapes[0][0], shapes[1][1]
+        return None
+
+    def _known_shape(self, variable: Variable) -> Any:
+        if isinstance(variable, SharedVariable):
+            return getattr(constant(variable), "shape", None)
+        static = getattr(variable.type, "shape", (None,))
+        return self._shapes.get(variable) if None in static else static
 
     def shape_setters(self, variable: Variable) -> frozenset:
         """The free variables on whose values the shape of `variable` depends, as in `x[:k]`."""

@@ -43,11 +43,11 @@ def recognize(
     names: Collection[str] | None = None,
     with_effects: bool = True,
     start: Mapping[str, np.ndarray] | None = None,
-    first_row: int = 0,
+    first_row: int | None = 0,
 ) -> Recognition:
     """Read `model`, for the named free variables or for all that can be sampled.
 
-    Errors count the rows from `first_row`.
+    Errors count the rows from `first_row`. Without it, the rows are taken to be valid.
     """
     sources = [*model.observed_RVs, *model.potentials] or model.free_RVs
     with refusing(f"read the model of {quoted(source.name for source in sources)}"):
@@ -55,11 +55,12 @@ def recognize(
 
 
 def _recognize(
-    graph: ModelGraph, names: Collection[str] | None, with_effects: bool, first_row: int
+    graph: ModelGraph, names: Collection[str] | None, with_effects: bool, first_row: int | None
 ) -> Recognition:
     left_out = _unsuitable(graph, names)
     check_size(graph, [name for name in graph.values if name not in left_out])
-    check_data(graph, first_row)
+    if first_row is not None:
+        check_data(graph, first_row)
     reader, crossed = _Reader(graph, left_out, with_effects), set[str]()
     found, exempt = reader.read(crossed)
     while with_effects and (more := _crossed_in(found) - crossed):
