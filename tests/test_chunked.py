@@ -2,6 +2,7 @@
 
 import os
 import sys
+import tracemalloc
 
 import dask.array as da
 import dask.dataframe as dd
@@ -16,6 +17,8 @@ from distributed import Client
 from pymc_biwls import InvalidDataError, UnsupportedModelError, sample
 from pymc_biwls.benchmark.beyond_memory import measure
 from pymc_biwls.chunked import pilot, posterior, queue
+from pymc_biwls.chunked.pieces import Piece
+from pymc_biwls.chunked.reading import Reader
 from pymc_biwls.geometry import bounded_rows
 from pymc_biwls.mcmc import row_sample
 from tests.checks import (
@@ -293,3 +296,17 @@ def test_a_missing_extra(monkeypatch):
 def test_the_benchmark_finds_its_true_coefficients():
     found = measure(2_000_000, workers=2)
     assert found["passes"] <= 10 and found["largest error, sds"] < 4.5
+
+
+def test_a_piece_that_was_read_leaves_no_rows_behind():
+    with pm.Model() as model:
+        logistic(**{name: pm.Data(name, values[:5]) for name, values in BINARY.items()})
+    reader, piece = Reader.of(model, BINARY), Piece(0, BINARY)
+    reader.likelihoods(piece)
+    tracemalloc.start()
+    held = []
+    for _ in range(4):
+        reader.likelihoods(piece)
+        held.append(tracemalloc.get_traced_memory()[0])
+    tracemalloc.stop()
+    assert max(held) < X.nbytes / 2

@@ -15,6 +15,7 @@ import pytensor.tensor as pt
 import pytest
 
 from pymc_biwls import BIWLSMetropolis, sample
+from pymc_biwls.chain import Chain
 from pymc_biwls.density import layout, row_pass
 from pymc_biwls.density.density import Density
 from pymc_biwls.families.base import Family, Row
@@ -156,3 +157,31 @@ def test_a_warm_up_without_a_fit_names_the_variable(fit, monkeypatch, caplog):
     with caplog.at_level(logging.WARNING):
         fit(model, 200, compute_convergence_checks=True)
     assert "ended without a fit: tau still hardly moves" in caplog.text
+
+
+def warmed_up(model, seed):
+    posterior = BIWLSMetropolis(model=model).posterior
+    chains = [
+        Chain(posterior, posterior.initial_point, x) for x in np.random.default_rng(seed).spawn(2)
+    ]
+    for chain in chains:
+        chain.disperse()
+        list(chain.warm_up())
+    return [chain.walk for chain in chains]
+
+
+def test_an_easy_posterior_is_warmed_up_once_for_each_seed():
+    (first, second), (other, _) = (warmed_up(logistic_model(X, Y), seed) for seed in (1, 2))
+    assert first.whitened.metric is second.whitened.metric
+    assert not np.array_equal(first.whitened.metric.offset, other.whitened.metric.offset)
+    assert (
+        abs(np.corrcoef(*(x.advance(900).coordinates[:, 0] for x in (first, second)))[0, 1]) < 0.2
+    )
+
+
+def test_each_chain_adapts_to_a_wall_by_itself():
+    with pm.Model() as model:
+        pm.Normal("y", mean := pm.Normal("mean", initval=1), observed=[-1.0, -0.5])
+        pm.Potential("wall", pt.switch(mean > 0, 0, -np.inf))
+    first, second = warmed_up(model, 1)
+    assert first.scheme.is_walled and first.whitened.metric.offset != second.whitened.metric.offset

@@ -52,9 +52,12 @@ def reference_counts(are_needed: bool) -> dict[str, bool]:
     return {"_nrt": are_needed}
 
 
+_word_at, _OBJECT_HEAD = ctypes.c_size_t.from_address, object.__basicsize__
+
+
 def address_of(array: np.ndarray) -> int:
     """As C's `PyArray_DATA` reads it, which is far quicker than `array.ctypes.data`."""
-    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
+    return _word_at(id(array) + _OBJECT_HEAD).value
 
 
 def define(source: str, name: str, names: dict[str, Any], key: str | None = None) -> Callable:

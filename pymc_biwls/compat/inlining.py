@@ -5,8 +5,10 @@ Numba would optimise it, and make machine code of it, once more for each level o
 
 from typing import Any
 
+import numba
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
+from numba.extending import intrinsic
 
 
 class _NoEngine:
@@ -40,3 +42,15 @@ class Inlined(Compiler):
         codegen = _NoEngine(self.state.targetctx.codegen())
         self.state.library = _ForLinking(codegen, function.__qualname__)
         return super().compile_extra(function)
+
+
+@intrinsic
+def use_widest_vectors(typing_context: Any) -> tuple:
+    """In the calling function and all that it inlines. On Intel's cores LLVM would use half."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        # llvmlite's own `add` takes only attributes without a value.
+        set.update(builder.function.attributes, ["noinline", '"prefer-vector-width"="512"'])
+        return context.get_dummy_value()
+
+    return numba.void(), generate

@@ -1,10 +1,12 @@
 """Columns of numbers: copied into blocks, which a pass reads fastest, or left where they are."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 
+from pymc_biwls.compat import address_of
 from pymc_biwls.native.routine import bind, loop, number_at
 
 BLOCK = 256
@@ -13,10 +15,19 @@ BLOCK = 256
 CHUNK = 16 * BLOCK
 """Rows that NumPy takes at a time, so that a row-major source is read from memory once."""
 
+LINE = 8
+"""Numbers in a cache line."""
+
 _READABLE = [np.dtype(x) for x in (np.float64, np.float32, np.int64, np.bool_)]
 
 Rows = slice | np.ndarray
 """A slice begins at a block's first row."""
+
+
+def aligned_zeros(*shape: int) -> np.ndarray:
+    """From the start of a cache line, as a vector that spans two takes twice as long to read."""
+    room = np.zeros(math.prod(shape) + LINE)
+    return room[-address_of(room) // room.itemsize % LINE :][: math.prod(shape)].reshape(shape)
 
 
 class StoredColumns:
@@ -27,7 +38,7 @@ class StoredColumns:
 
     @classmethod
     def of(cls, columns: Sequence[np.ndarray] | np.ndarray, rows: int) -> StoredColumns:
-        blocks = np.zeros((-(-rows // BLOCK), len(columns), BLOCK))
+        blocks = aligned_zeros(-(-rows // BLOCK), len(columns), BLOCK)
         for first in range(0, rows, CHUNK):
             whole, rest = divmod(min(CHUNK, rows - first), BLOCK)
             block, last = first // BLOCK, first + whole * BLOCK
@@ -64,8 +75,7 @@ class BorrowedColumns:
             return StoredColumns.of([column[rows] for column in self._columns], len(rows))
         if all(len(x) == rows.stop - rows.start for x in self._columns):  # needs no compiler
             return StoredColumns.of(self._columns, rows.stop - rows.start)
-        blocks = np.empty((-(-(rows.stop - rows.start) // BLOCK), self.count, BLOCK))
-        blocks[-1] = 0
+        blocks = aligned_zeros(-(-(rows.stop - rows.start) // BLOCK), self.count, BLOCK)
         bind(load_blocks, self.table, np.array([rows.start, rows.stop]), blocks)()
         return StoredColumns(blocks)
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_biwls.density import stages
+from pymc_biwls.density.columns import LINE
 from pymc_biwls.density.layout import Layout, Part
 from pymc_biwls.density.leaves import Leaves
 from pymc_biwls.density.row_pass import bind_pass, room_for_weights
@@ -16,7 +17,6 @@ from pymc_biwls.native.routine import VALUE, WEIGHTS, Halt, bind, in_order, in_p
 
 _SHARD_WORK = 2_000_000  # half a millisecond, against a tenth of that to wake a thread
 _MAX_SHARDS = 8
-_CACHE_LINE = 8
 
 
 class WorkingModel(NamedTuple):
@@ -92,7 +92,7 @@ class Density:
         """
         design, weights = part.design, room_for_weights(part.design)
         count = min(max(design.work // _SHARD_WORK, 1), _MAX_SHARDS, design.blocks)
-        sums = np.zeros((count, 1 + design.columns + _CACHE_LINE))
+        sums = np.zeros((count, 1 + design.columns + LINE))
         edges = np.linspace(0, design.blocks, count + 1).astype(int)
         routines: list = [
             bind_pass(part.family, design, range(*ends), multipliers, row, weights)

@@ -7,9 +7,9 @@ import numpy as np
 import pytensor.tensor as pt
 
 from pymc_biwls.density import stages
-from pymc_biwls.density.columns import BLOCK
+from pymc_biwls.density.columns import BLOCK, aligned_zeros
 from pymc_biwls.density.design import Design
-from pymc_biwls.density.row_pass import aligned_zeros, code_key, row_loop
+from pymc_biwls.density.row_pass import code_key, row_loop
 from pymc_biwls.density.stages import copy
 from pymc_biwls.families.base import Family
 from pymc_biwls.native.routine import Routine, loop, source_digest

@@ -11,7 +11,7 @@ from pytensor.graph.basic import Variable
 
 from pymc_biwls.compat import define
 from pymc_biwls.density import design as design_module
-from pymc_biwls.density.columns import BLOCK, load_blocks
+from pymc_biwls.density.columns import BLOCK, aligned_zeros, load_blocks
 from pymc_biwls.density.design import Design, SparseEntries
 from pymc_biwls.families import SOURCE_FILES
 from pymc_biwls.families.base import Family
@@ -21,9 +21,7 @@ from pymc_biwls.native import routine
 from pymc_biwls.native.routine import GRADIENT, ORDER, WEIGHTS, Routine, bind, call, loop, summing
 from pymc_biwls.native.scalar_code import ScalarCode
 from pymc_biwls.native.user_code import graph_key
-from pymc_biwls.native.vector_math import log1p_unit
-
-_VECTORS = 16
+from pymc_biwls.native.vector_math import VECTORS, log1p_unit
 
 
 class Blocks(NamedTuple):
@@ -52,7 +50,7 @@ def bind_pass(
     extent = np.array([blocks.start, blocks.stop, design.rows, design.model_rows])
     loading, loaders = np.zeros(2, dtype=np.int64), []
     arrays = [
-        np.zeros((1, x.count, BLOCK)) if design.is_borrowed else x.blocks
+        aligned_zeros(1, x.count, BLOCK) if design.is_borrowed else x.blocks
         for x in (design.dense, design.outcomes)
     ]
     for columns, block in zip((design.dense, design.outcomes), arrays, strict=True):
@@ -61,7 +59,7 @@ def bind_pass(
     dense, data = arrays[0], arrays[1].reshape(-1, design.outcomes.count * BLOCK)
     if not design.is_borrowed and design.rows < min(BLOCK, design.dense.count):
         # Few rows at a block's stride would crowd into a part of the cache.
-        dense = np.ascontiguousarray(dense[..., : design.rows + -design.rows % _VECTORS])
+        dense = np.ascontiguousarray(dense[..., : design.rows + -design.rows % VECTORS])
     rows = Blocks(dense, design.dense_start, data, handles, loading)
     work = aligned_zeros((2 * predictors + 2) * BLOCK)
     weights = weights.reshape(-1, weights.shape[1] * BLOCK)
@@ -108,11 +106,6 @@ def _family_key(family: Family, predictors: int, outcomes: int) -> str:
         outputs += family.envelope(*spans, *inputs[predictors:]).parts()
     graphs = [pt.as_tensor(output) for output in outputs if output is not None]
     return f"{list(row.weights)} {graph_key(inputs, graphs)}"
-
-
-def aligned_zeros(size: int) -> np.ndarray:
-    room = np.zeros(size + 8)
-    return room[-room.ctypes.data // 8 % 8 :][:size]
 
 
 def row_loop(
@@ -174,7 +167,7 @@ def _build(family: Family, is_shared: tuple[bool, ...], outcome_count: int) -> C
                 call(loader, order)
             held = 0 if len(design.loaders) else block
             dense, data = design.dense[held], design.outcomes[held]
-            padded = count + -count % _VECTORS
+            padded = count + -count % VECTORS
             entries = range(np.uint64(entry_start[block]), np.uint64(entry_start[block + 1]))
             for k in range(predictors):
                 span = dense_start[k], dense_start[k + 1]

@@ -1,7 +1,10 @@
 """Derivatives of scalar graphs."""
 
+from functools import reduce
+from operator import add
+
 import pytensor.tensor as pt
-from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import ancestors, toposort
 
 from pymc_biwls.compat import ops
@@ -20,6 +23,12 @@ def _partial_derivative(node: Apply, position: int) -> Variable:
         return pt.switch(node.inputs[0] < 0, -1.0, 1.0)
     if operation(node.out) is ops.Psi:
         return trigamma(node.inputs[0])
+    if operation(node.out) is ops.TrueDiv:  # with one division for both, and no square to overflow
+        return (-node.out if position else 1) * pt.reciprocal(node.inputs[1].astype("float64"))
+    if operation(node.out) is ops.Pow and not isinstance(node.inputs[1], Constant):
+        base, power = node.inputs  # with no exponential or logarithm that the value does not need
+        slope = pt.log(abs(base)) if position else power / base
+        return pt.switch(pt.eq(base, 0), 0.0, node.out * slope)
     try:
         slope = node.op.pullback(node.inputs, node.outputs, [pt.constant(1.0, dtype="float64")])
         found = slope[position]
@@ -46,8 +55,15 @@ def derivative(output: Variable, predictor: Variable) -> Variable | None:
             branches = (slopes.get(x, 0.0) for x in node.inputs[1:])
             slopes[node.out] = pt.switch(node.inputs[0], *branches)
             continue
-        slope = sum(_partial_derivative(node, k) * slopes[node.inputs[k]] for k in moving)
-        # The exponential of an impossible event's log probability is zero, and stays so.
-        is_flat = kind in (ops.Exp, ops.Softplus)
-        slopes[node.out] = pt.switch(pt.eq(node.out, 0), 0.0, slope) if is_flat else slope
+        if kind in (ops.Maximum, ops.Minimum, ops.Clip):
+            slope = slopes.get(node.inputs[-1], 0.0)
+            for x in node.inputs[-2::-1]:
+                slope = pt.switch(pt.eq(node.out, x), slopes.get(x, 0.0), slope)
+            slopes[node.out] = slope
+            continue
+        partials = [_partial_derivative(node, k) for k in moving]
+        terms = (x * slopes[node.inputs[k]] for k, x in zip(moving, partials, strict=True))
+        slopes[node.out] = reduce(add, terms)
+        if kind in (ops.Exp, ops.Softplus):  # an impossible event's probability is 0, and stays so
+            slopes[node.out] = pt.switch(pt.eq(partials[0], 0), 0.0, slopes[node.out])
     return slopes.get(output)

@@ -5,11 +5,12 @@ from functools import partial
 from itertools import combinations
 
 import pytensor.tensor as pt
-from pytensor.graph.basic import Variable
+from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.replace import clone_replace
 from pytensor.graph.traversal import ancestors
 
-from pymc_biwls.evaluation import copied, flattened, stabilised
+from pymc_biwls.compat import ops
+from pymc_biwls.evaluation import copied, flattened, operation, stabilised
 from pymc_biwls.families.base import Family, Row
 from pymc_biwls.families.derivatives import derivative
 from pymc_biwls.families.expansion import weight_pairs
@@ -34,7 +35,14 @@ def generic_family(
 
 
 def _stabilised(outputs: list[Variable], *stages: str) -> list[Variable]:
-    return flattened(stabilised(outputs, *stages), {}, copied)
+    return flattened(stabilised(outputs, *stages), {}, _cheaper)
+
+
+def _cheaper(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
+    """A power of an exponential would take that exponential's logarithm."""
+    if operation(node.out) is ops.Pow and operation(inputs[0]) is ops.Exp:
+        return [pt.exp(inputs[0].owner.inputs[0] * inputs[1]).astype(node.out.dtype)]
+    return copied(node, inputs)
 
 
 def _row(template: Variable, inputs: list[Variable], count: int, *arguments: Variable) -> Row:

@@ -19,12 +19,11 @@ from pymc_biwls.matrices import (
     lower_entries,
 )
 from pymc_biwls.native.routine import bind, loop
-from pymc_biwls.native.vector_math import add, dot
+from pymc_biwls.native.vector_math import VECTORS, add, dot
 from pymc_biwls.regression import FEW_LINKS, Structure
 from pymc_biwls.sparse_cholesky import Sparse, for_routines
 
 _WEAKEST = 1e-4  # a scale is held no smaller than this many of its effect's data sds
-_VECTORS = 16  # numbers that a loop takes at a time, leaving any rest to a slow one
 
 
 class _Factored(NamedTuple):
@@ -112,7 +111,7 @@ def _by_low_rank(
         weight=weight,
         head_coupling=loadings[:, 1] @ head_root[is_used],
         coupling=for_routines(sp.diags_array(bands, offsets=lags, format="csr")),
-        loadings=np.pad(loadings.astype(np.float32), [(0, 0), (0, 0), (0, -len(root) % _VECTORS)]),
+        loadings=np.pad(loadings.astype(np.float32), [(0, 0), (0, 0), (0, -len(root) % VECTORS)]),
     )
 
 

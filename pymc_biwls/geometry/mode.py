@@ -4,6 +4,7 @@ With effects, the search is on the whitened density, whose Jacobian integrates t
 finds the scales' marginal mode, where the joint mode would be at zero.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -43,10 +44,12 @@ def climb(
     held: np.ndarray | None = None,
     iterations: int = _MAX_ITERATIONS,
     tolerance: float | None = None,
+    known: Callable[[Mode], Mode | None] = lambda here: None,
 ) -> Mode:
     """Climb from `start`, at which the density is finite, leaving the `held` coordinates alone.
 
     `tolerance` is the squared length, in posterior sds, of a step too short to take.
+    The climb ends early at a point for which `known` gives a mode, and returns that.
     """
     structure, coordinates = curvature.structure, start
     if tolerance is None:
@@ -74,6 +77,8 @@ def climb(
             break
         fallen = mode.log_evidence if is_low else -np.inf
         coordinates, last_move = moved.coordinates, moved.coordinates - coordinates
+        if reached := known(mode._replace(coordinates=coordinates)):
+            return reached
     if step @ step < 1:
         return mode._replace(metric=mode.metric.moved(step[: len(structure.head)]))
     return mode._replace(coordinates=coordinates)

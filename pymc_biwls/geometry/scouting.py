@@ -27,7 +27,7 @@ class Trail(NamedTuple):
     direction: np.ndarray
 
 
-def scouted(whitened: Whitened, start: Point, passes: int = 400, home: float = 0.0) -> Point:
+def scouted(whitened: Whitened, start: Point, passes: int, home: float = 0.0) -> Point:
     """The highest point that some `passes` reach, or the first whose u is shorter than `home`."""
     here = start.copy()
     if here.height > -np.inf:

@@ -25,6 +25,7 @@ _UNLIKE = 1.0  # the log ratio of two peaks' volumes from which one metric canno
 _NEAR = 4.0  # sds, within which a mode's own chain goes often
 _SAME = 2.0  # sds, within which two summits are one
 _PATIENCE = 7  # fruitless scattered starts, for each mode known, after which no more are tried
+_SCOUTING = 150  # passes, after which a scout has a metric too wrong to be quicker than a climb
 _SCOUTING_ROWS = 2000  # enough to show the basins of a taller design
 _THINNING = 16  # of a sample of rows whose mode is a step or two from the whole's
 _ROWS_FOR_A_COORDINATE = 50  # that such a sample needs
@@ -90,6 +91,11 @@ def with_start(curvature: Curvature, modes: list[Mode], start: np.ndarray) -> li
     return search.weighty()
 
 
+def _distance(mode: Mode, point: np.ndarray, head: np.ndarray) -> float:
+    """In the mode's sds."""
+    return float(np.linalg.norm(mode.metric.root.solve((point - mode.coordinates)[head])))
+
+
 class _Search:
     """`modes` holds the distinct modes met so far, weightiest first."""
 
@@ -107,20 +113,29 @@ class _Search:
 
     def climb_from(self, points: Iterable[np.ndarray]) -> bool:
         """Returns whether a new mode was found."""
-        known = len(self.modes)
+        count = len(self.modes)
         for point in points:
             with suppress(*_LOST):
                 if np.isfinite(self._density.height(point)):
-                    self._reached.append(climb(self._curvature, point))
+                    self._reached.append(climb(self._curvature, point, known=self._known_near))
                     self._add(self._reached[-1])
-        return len(self.modes) > known
+        return len(self.modes) > count
+
+    def _known_near(self, here: Mode) -> Mode | None:
+        return next((x for x in self.modes if self._are_near(x, here)), None)
+
+    def _are_near(self, first: Mode, second: Mode) -> bool:
+        """Under both their metrics, as a narrow peak may stand within a wide one."""
+        head, pairs = self._density.structure.head, ((first, second), (second, first))
+        distances = (_distance(x, y.coordinates, head) for x, y in pairs)
+        return not self._has_valleys and all(distance < _SAME for distance in distances)
 
     def leads_elsewhere(self, whitened: Whitened, start: np.ndarray) -> bool:
         """Like `climb_from`, but with no climb if a scout ends at a known mode."""
-        end = scouted(whitened, whitened.through(start), home=_SAME / 2).coordinates
+        end = scouted(whitened, whitened.through(start), _SCOUTING, _SAME / 2).coordinates
         head = self._density.structure.head
         for mode in self._reached:
-            if np.linalg.norm(mode.metric.root.solve((end - mode.coordinates)[head])) < _SAME:
+            if _distance(mode, end, head) < _SAME:
                 if not self._has_valleys or len(head) == len(end):
                     return False
                 ends = (whitened.whitening.whiten(x)[0] for x in (end, mode.coordinates))
@@ -170,6 +185,8 @@ class _Search:
             self.climb_from(mode.coordinates for mode in scout.modes)
 
     def _add(self, mode: Mode) -> None:
+        if any(mode is known for known in self.modes):
+            return
         if not np.isfinite(mode.log_evidence) or self._is_rounding_error(mode.coordinates):
             return
         is_best = not self.modes or mode.height > self.modes[0].height + _NEGLIGIBLE
@@ -203,16 +220,15 @@ class _Search:
 
     def _is_one(self, first: Mode, second: Mode) -> bool:
         """Whether one chain with one metric serves both."""
-        head, gap = self._density.structure.head, second.coordinates - first.coordinates
-        has_valleys, roots = self._has_valleys, (first.metric.root, second.metric.root)
-        ends = [root.solve(gap[head]) for root in roots]
-        if not has_valleys and max(map(np.linalg.norm, ends)) < _SAME:
+        if self._are_near(first, second):
             return True
+        head, gap = self._density.structure.head, second.coordinates - first.coordinates
+        roots = first.metric.root, second.metric.root
         whitened, shares = Whitened(self._density, first.metric), (0, *_BETWEEN, 1)
-        if has_valleys or len(head) == len(gap):
+        if self._has_valleys or len(head) == len(gap):
             heights = [whitened.through(first.coordinates + t * gap).height for t in shares]
         else:
-            heights = [whitened.along_head(t * ends[0]).height for t in shares]
+            heights = [whitened.along_head(t * roots[0].solve(gap[head])).height for t in shares]
         depth = min(heights[0], heights[-1]) - min(heights[1:-1])
         is_unlike = abs(roots[0].log_determinant - roots[1].log_determinant) > _UNLIKE
         return not depth > (0 if is_unlike else _SHALLOW)

@@ -27,7 +27,7 @@ from llvmlite import ir
 from numba.extending import intrinsic, overload
 
 from pymc_biwls.compat import address_of, define, reference_counts
-from pymc_biwls.compat.inlining import Inlined
+from pymc_biwls.compat.inlining import Inlined, use_widest_vectors
 
 _SIGNATURE = numba.void(numba.types.CPointer(numba.int64), numba.int64)
 _PROTOTYPE = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
@@ -136,22 +136,21 @@ class Routine:
     runs only when the cache has no entry, so a warm start builds and rewrites no graph.
     """
 
+    parts: tuple
+    """Whatever else must live as long as it does."""
+
     def __init__(
         self, name: str, key: str, build: Callable[[], Callable], arguments: Sequence[Any]
     ) -> None:
-        self._arguments, arrays = arguments, _arrays_in(arguments)
-        self.parts: tuple = ()
-        kind = name, key, *[(array.ndim, array.dtype) for array in arrays]
-        with _loading:
-            if (code := _loaded.get(kind)) is None:
-                code = _loaded[kind] = _load(name, key, build, _unpacking(arguments, count(1)))
-        self._address = code.address
-        table = [self._address]
-        for array in arrays:
-            if not array.flags.c_contiguous:
-                raise TypeError("A routine was given an array that is not contiguous.")
-            table.append(address_of(array))
-            table += array.shape
+        self._arguments, self.parts = arguments, ()
+        kind, table = [name, key], [0]
+        _tabulate(arguments, kind, table)
+        if (code := _loaded.get(known := tuple(kind))) is None:
+            with _loading:
+                if known not in _loaded:
+                    _loaded[known] = _load(name, key, build, _unpacking(arguments, count(1)))
+            code = _loaded[known]
+        self._address = table[0] = code.address
         self._table = np.array(table, dtype=np.int64)
         self.handle = address_of(self._table)
 
@@ -160,14 +159,17 @@ class Routine:
         (_PROTOTYPE if work > _BRIEF else _PROTOTYPE_WITH_GIL)(self._address)(self.handle, order)
 
 
-def _arrays_in(arguments: Sequence[Any]) -> list[np.ndarray]:
-    arrays = []
+def _tabulate(arguments: Sequence[Any], kind: list, table: list[int]) -> None:
+    """Add each array's type to `kind`, and its address and shape to `table`."""
     for argument in arguments:
         if isinstance(argument, tuple):
-            arrays += _arrays_in(argument)
+            _tabulate(argument, kind, table)
         elif argument is not ORDER:
-            arrays.append(argument)
-    return arrays
+            if not argument.flags.c_contiguous:
+                raise TypeError("A routine was given an array that is not contiguous.")
+            kind += argument.ndim, argument.dtype.num
+            table.append(address_of(argument))
+            table += argument.shape
 
 
 def _unpacking(arguments: Sequence[Any], slots: Iterator[int]) -> str:
@@ -278,10 +280,11 @@ def _load(name: str, key: str, build: Callable[[], Callable], arguments: str) ->
         function = build_once()
         return define("def forward(*arrays): function(*arrays)", "forward", {"function": function})
 
+    names = {"body": body, "carray": numba.carray, "pointer": _pointer, "widen": use_widest_vectors}
     entry = define(
-        f"def biwls_{name}(table, {ORDER}): body({arguments})",
+        f"def biwls_{name}(table, {ORDER}): widen(); body({arguments})",
         f"biwls_{name}",
-        {"body": body, "carray": numba.carray, "pointer": _pointer, "np": np, **_tuples},
+        {**names, "np": np, **_tuples},
         key=hashlib.sha256(f"{key} {arguments}".encode()).hexdigest(),
     )
     return numba.cfunc(_SIGNATURE, cache=pytensor.config.numba__cache)(entry)

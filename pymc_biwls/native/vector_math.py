@@ -15,6 +15,9 @@ from numba.extending import intrinsic
 
 from pymc_biwls.native.routine import loop, summing
 
+VECTORS = 16
+"""Numbers that a loop takes at a time, leaving any rest to a slow one."""
+
 _LOG2_HIGH = 0.6931471803691238  # its trailing zero bits make `k * _LOG2_HIGH` exact
 _LOG2_LOW = 1.9082149292705877e-10
 _LOG2 = math.log(2)
