@@ -1,16 +1,16 @@
 """Dense or sparse, decided here alone, and triangular factors that hide which they are."""
 
-from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.linalg
 import scipy.sparse as sp
 from scipy.linalg import lapack
-from scipy.sparse.linalg import spsolve_triangular
 
-from pymc_biwls.sparse_cholesky import Cholesky, Sparse, conjugate_gradients, for_routines
+from pymc_biwls.compat.csr import CSR
+from pymc_biwls.sparse_cholesky import Cholesky, Sparse, conjugate_gradients
 
 Matrix = Any
 """A NumPy array or a SciPy CSR array."""
@@ -37,30 +37,43 @@ def finite(array: np.ndarray) -> np.ndarray:
 
 
 def lower_entries(matrix: Matrix) -> Sparse:
-    """Those below the diagonal. On a small matrix SciPy's way costs more than factoring it."""
-    if sp.issparse(matrix):
-        return for_routines(sp.tril(matrix, k=-1, format="csr"))
-    rows, columns = np.nonzero((matrix != 0) & np.tri(len(matrix), k=-1, dtype=bool))
-    start = rows.searchsorted(np.arange(len(matrix) + 1))
-    return Sparse(start.astype(np.uint64), columns.astype(np.uint32), matrix[rows, columns])
+    """Those below the diagonal."""
+    entries, rows, columns = _entries(matrix)
+    is_lower = columns < rows
+    start = rows[is_lower].searchsorted(np.arange(matrix.shape[0] + 1))
+    return Sparse(start.astype(np.uint64), columns[is_lower].astype(np.uint32), entries[is_lower])
 
 
 def compact(matrix: Matrix) -> Matrix:
-    return dense(matrix) if is_small(*matrix.shape) else sp.csr_array(matrix)
+    return dense(matrix) if is_small(*matrix.shape) else CSR(matrix)
 
 
 def diagonal(entries: np.ndarray) -> Matrix:
-    is_dense = is_small(len(entries), len(entries))
-    return np.diag(entries) if is_dense else sp.diags_array(entries, format="csr")
+    if is_small(size := len(entries), size):
+        return np.diag(entries)
+    return CSR((entries, np.arange(size), np.arange(size + 1)), (size, size))
+
+
+def rows_scaled(matrix: Matrix, scales: np.ndarray) -> Matrix:
+    if isinstance(matrix, np.ndarray):
+        return matrix * scales[:, None]
+    entries = matrix.data * scales.repeat(np.diff(matrix.indptr))
+    return CSR((entries, matrix.indices.copy(), matrix.indptr), matrix.shape)
+
+
+def _reversed(matrix: CSR) -> CSR:
+    """With the rows, and the columns, from last to first."""
+    places = matrix.shape[1] - 1 - matrix.indices[::-1], matrix.nnz - matrix.indptr[::-1]
+    return CSR((matrix.data[::-1].copy(), *places), matrix.shape)
 
 
 def block_diagonal(blocks: list[Matrix]) -> Matrix:
-    """Dense if the blocks are. SciPy's function for that takes seconds to import."""
+    """SciPy's functions for this are slow, and one takes seconds to import."""
     if len(blocks) == 1:
         return blocks[0]
-    if any(map(sp.issparse, blocks)):
-        return sp.block_diag(list(map(sp.coo_array, blocks)), "csr")
     corners = np.cumsum([(0, 0), *(block.shape for block in blocks)], axis=0)
+    if any(map(sp.issparse, blocks)):
+        return _assembled(blocks, corners[:-1], corners[-1])
     whole = np.zeros(corners[-1])
     for block, (top, left) in zip(blocks, corners, strict=False):
         whole[top:, left:][: len(block), : block.shape[1]] = block
@@ -75,16 +88,30 @@ def symmetric(blocks: dict[tuple[int, int], Matrix], edges: list[int]) -> Matrix
         for (k, m), block in blocks.items():
             whole[edges[k] : edges[k + 1], edges[m] : edges[m + 1]] = block
         return whole
-    parts = [np.add(_entries(x), [[0], [edges[k]], [edges[m]]]) for (k, m), x in blocks.items()]
-    entries, *places = np.hstack(parts)
-    return sp.csr_array((entries, np.array(places, dtype=int)), shape=(edges[-1], edges[-1]))
+    corners = [(edges[k], edges[m]) for k, m in blocks]
+    return _assembled([*blocks.values()], corners, (edges[-1], edges[-1]))
 
 
-def _entries(matrix: Matrix) -> list[np.ndarray]:
-    """Those that are not zero, their rows and their columns."""
-    if sp.issparse(matrix):
-        return [(matrix := matrix.tocoo()).data, *matrix.coords]
-    return [matrix[places := np.nonzero(matrix)], *places]
+def _assembled(blocks: list[Matrix], corners: Any, shape: Any) -> CSR:
+    parts = []
+    for block, (top, left) in zip(blocks, corners, strict=True):
+        entries, rows, columns = _entries(block)
+        parts.append((entries, rows + top, columns + left))
+    return from_entries(*map(np.concatenate, zip(*parts, strict=True)), shape=shape)
+
+
+def from_entries(entries: np.ndarray, rows: np.ndarray, columns: np.ndarray, shape: Any) -> CSR:
+    """No two of which share a place."""
+    order = rows.argsort(kind="stable")
+    start = rows[order].searchsorted(np.arange(shape[0] + 1))
+    return CSR((entries[order], columns[order], start), tuple(map(int, shape)))
+
+
+def _entries(matrix: Matrix) -> tuple[np.ndarray, ...]:
+    """Those that are not zero, their rows, which are in order, and their columns."""
+    if isinstance(matrix, np.ndarray):
+        return matrix[places := np.nonzero(matrix)], *places
+    return matrix.data, np.arange(matrix.shape[0]).repeat(np.diff(matrix.indptr)), matrix.indices
 
 
 class Squared:
@@ -107,76 +134,60 @@ class Squared:
         return np.einsum("ij,ij->j", self.root, self.root)
 
 
-class Factor(ABC):
-    """A lower triangular L. Its operations take a vector, or the columns of a matrix."""
+class Factor:
+    """A dense lower triangular L. Its operations take a vector, or the columns of a matrix."""
 
-    def __init__(self, matrix: Matrix) -> None:
+    def __init__(self, matrix: np.ndarray) -> None:
         self.matrix = matrix
 
     def colour(self, noise: np.ndarray) -> np.ndarray:
         """L times `noise`, which gives standard noise the covariance LL'."""
         return self.matrix @ noise
 
-    @abstractmethod
     def solve(self, right: np.ndarray, transposed: bool = False) -> np.ndarray:
         """L⁻¹, or its transpose, times `right`."""
+        if not right.size:
+            return right
+        return lapack.dtrtrs(self.matrix.T, right, lower=False, trans=int(not transposed))[0]
 
     @cached_property
     def log_determinant(self) -> float:
         return float(np.log(self.matrix.diagonal()).sum())
 
 
-class DenseFactor(Factor):
-    def solve(self, right: np.ndarray, transposed: bool = False) -> np.ndarray:
-        if not right.size:
-            return right
-        return lapack.dtrtrs(self.matrix.T, right, lower=False, trans=int(not transposed))[0]
+class Factored(NamedTuple):
+    """A precision Q, with the lower triangular L for which L'L is Q or, to stay sparse, near it."""
+
+    lower: Matrix
+    solve: Callable[[np.ndarray], np.ndarray]
+    """Q⁻¹ times the columns of a matrix."""
 
 
-class SparseFactor(Factor):
-    def solve(self, right: np.ndarray, transposed: bool = False) -> np.ndarray:
-        if self.matrix.nnz == len(right):
-            return (right.T / self.matrix.diagonal()).T
-        matrix = self.matrix.T if transposed else self.matrix
-        return spsolve_triangular(matrix, right, lower=not transposed)
-
-
-class IncompleteFactor(SparseFactor):
-    """L'L is only near the precision Q, but the two solves in turn still apply Q⁻¹."""
-
-    def __init__(self, cholesky: Cholesky, reversed_precision: Matrix) -> None:
-        super().__init__(cholesky.upper[::-1, ::-1])
-        self._rough_solve, self._precision = cholesky.solve, reversed_precision
-
-    def solve(self, right: np.ndarray, transposed: bool = False) -> np.ndarray:
-        if not transposed:
-            return super().solve(right)
-        rows = np.atleast_2d(right[::-1].T)
-        solved = conjugate_gradients(lambda x: x @ self._precision, self._rough_solve, rows)
-        return self.colour(solved.T[::-1].reshape(right.shape))
-
-
-def factor_of(precision: Matrix) -> Factor:
-    """The L with L'L = precision: a Cholesky factor taken from the last row up."""
+def factored(precision: Matrix) -> Factored:
+    """By a Cholesky factor taken from the last row up."""
     size, precision = precision.shape[0], compact(precision)
-    precision = precision + diagonal(_RIDGE * precision.diagonal())
+    precision = precision + diagonal(_RIDGE * (own := precision.diagonal()))
     if is_small(size, size) or precision.nnz > DENSE_SHARE * size**2:
         upper = scipy.linalg.cholesky(dense(precision)[::-1, ::-1], check_finite=False)
-        return DenseFactor(upper[::-1, ::-1])
+        return Factored(upper[::-1, ::-1], lambda x: lapack.dpotrs(upper, x[::-1])[0][::-1])
     if precision.nnz <= size:
-        return SparseFactor(precision.sqrt())
-    cholesky = Cholesky(
-        precision := precision[::-1, ::-1], _DENSE_WORK + _FILL_WORK * precision.nnz
-    )
-    if cholesky.is_exact:
-        return SparseFactor(cholesky.upper[::-1, ::-1])
-    return IncompleteFactor(cholesky, precision)
+        return Factored(diagonal(np.sqrt(own)), lambda x: x / own[:, None])
+    precision = _reversed(precision)
+    cholesky = Cholesky(precision, _DENSE_WORK + _FILL_WORK * precision.nnz)
+
+    def solve(right: np.ndarray) -> np.ndarray:
+        if cholesky.is_exact:
+            return cholesky.solve(right[::-1].T).T[::-1]
+        rows = conjugate_gradients(lambda x: (precision @ x.T).T, cholesky.solve, right[::-1].T)
+        return rows.T[::-1]
+
+    return Factored(_reversed(cholesky.upper), solve)
 
 
 def root_of_inverse(precision: np.ndarray) -> Factor:
     """The L with LL' = precision⁻¹, adding a ridge if that is near singular."""
     if not len(precision):
-        return DenseFactor(precision)
+        return Factor(precision)
     scale = np.where(precision.diagonal() > 1e-200, precision.diagonal(), 1.0) ** -0.5
     unit = (precision * scale * scale[:, None])[::-1, ::-1]
     for ridge in (0.0, *np.logspace(-14, 2, 9)):
@@ -184,5 +195,5 @@ def root_of_inverse(precision: np.ndarray) -> Factor:
         factor, failed = lapack.dpotrf(unit, lower=True)
         if not failed and factor.diagonal().min() > _LEAST_PIVOT:
             inverse = lapack.dtrtri(factor, lower=True, overwrite_c=True)[0]
-            return DenseFactor(np.multiply(inverse.T[::-1, ::-1], scale[:, None], order="C"))
+            return Factor(np.multiply(inverse.T[::-1, ::-1], scale[:, None], order="C"))
     raise FloatingPointError("The IWLS precision is not finite.")

@@ -9,6 +9,7 @@ import numpy as np
 import scipy.sparse as sp
 from scipy.sparse.linalg import spilu
 
+from pymc_biwls.compat.csr import CSR
 from pymc_biwls.native.routine import bind, loop
 
 LEAST_PIVOT = 1e-14
@@ -77,7 +78,7 @@ class Cholesky:
         self.factor = Sparse(
             factor.start, factor.column[:count].copy(), factor.entry[:count].copy()
         )
-        self.upper = sp.csr_array(self.factor[::-1], shape=matrix.shape)
+        self.upper = CSR(self.factor[::-1], matrix.shape)
         self.is_exact, self.shift = tolerance == 0, shift
 
     def solve(self, rows: np.ndarray) -> np.ndarray:
@@ -178,7 +179,7 @@ def _factor(
         for row in found[:kept]:
             end += 1
             factor.column[end], factor.entry[end] = row, work[row] / pivot
-            remaining[row] -= factor.entry[end] ** 2
+            remaining[row] -= factor.entry[end] * factor.entry[end]
         if kept:
             next_waiting[j], first_waiting[found[0]] = first_waiting[found[0]], j
         end += 1

@@ -66,7 +66,7 @@ def transport(posterior: Posterior, metric: Metric, u: Variable) -> tuple[Variab
     places, powers, shares = held.following
     boost = 1 / (1 + pt.dot(pt.expm1(powers * deviation[places]), shares.reshape(-1, count)))
     # The pull on each effect is `pull` less `coupled @ z`.
-    pull = held.pull + held.weight * held.centre + coupling @ held.centre
+    pull = held.pull + coupling @ held.centre
     pull = boost * (pull - pt.dot(deviation[: len(held.head_coupling)], held.head_coupling))
     coupled = boost[:, None] * (held.weight[:, None] * links + coupling @ (pt.diag(sigma) + links))
     precision = held.prior_precision + sigma**2 * held.weight * boost

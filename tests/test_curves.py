@@ -11,7 +11,7 @@ from pymc_biwls import BIWLSMetropolis, UnsupportedModelError, explain
 from pymc_biwls.benchmark import curves
 from pymc_biwls.families.funnels import funnels
 from pymc_biwls.geometry.metric import Metric
-from pymc_biwls.matrices import DenseFactor
+from pymc_biwls.matrices import Factor
 from pymc_biwls.mcmc import warmup
 from tests.checks import (
     assert_distribution,
@@ -161,7 +161,7 @@ def test_local_scales_stay_out_of_the_head():
 
 def test_paths_double_where_the_metric_is_far_too_narrow(monkeypatch):
     def narrowed(self, head, gradients):
-        return self._replace(root=DenseFactor(np.diag(spread.diagonal() ** 0.5 * [1, 1, 0.05])))
+        return self._replace(root=Factor(np.diag(spread.diagonal() ** 0.5 * [1, 1, 0.05])))
 
     spread = np.linalg.inv(X.T @ X)
     monkeypatch.setattr(Metric, "corrected", narrowed)

@@ -11,13 +11,14 @@ from scipy.stats import multivariate_normal, norm
 
 import pymc_biwls
 from pymc_biwls import BIWLSMetropolis, explain
+from pymc_biwls.compat.csr import CSR
 from pymc_biwls.density import design, layout, least_squares
 from pymc_biwls.density.density import Density
 from pymc_biwls.density.leaves import Leaves
 from pymc_biwls.geometry.curvature import Curvature
 from pymc_biwls.geometry.mode import climb
 from pymc_biwls.geometry.whitening import Whitening
-from pymc_biwls.matrices import DenseFactor, SparseFactor, dense, factor_of
+from pymc_biwls.matrices import dense, factored
 from pymc_biwls.mcmc.batch import STATISTICS, Batch
 from pymc_biwls.mcmc.warmup import Adaptation, WarmUp
 from pymc_biwls.recognize.reader import recognize
@@ -56,26 +57,34 @@ def test_whitening_inverts_and_knows_its_jacobian():
 
 
 @pytest.mark.parametrize(
-    ("size", "share", "kind"),
-    [
-        (20, 0.1, DenseFactor),
-        (300, 0, SparseFactor),
-        (300, 0.005, SparseFactor),
-        (300, 0.2, DenseFactor),
-    ],
+    ("size", "share", "is_sparse"),
+    [(20, 0.1, False), (300, 0, True), (300, 0.005, True), (300, 0.2, False)],
 )
 @pytest.mark.parametrize("held_as", [dense, sp.csr_array])
-def test_every_factor_keeps_one_contract(size, share, kind, held_as):
+def test_every_factor_keeps_one_contract(size, share, is_sparse, held_as):
     half = sp.random_array((size, size), density=share, rng=0)
     precision, right = half.T @ half + 2 * sp.eye_array(size), np.arange(2.0 * size).reshape(-1, 2)
-    factor = factor_of(held_as(precision))
-    assert isinstance(factor, kind)
-    assert not np.triu(dense(factor.matrix), 1).any()
-    np.testing.assert_allclose(factor.solve(factor.colour(right)), right, atol=1e-8)
-    np.testing.assert_allclose(
-        precision @ factor.solve(factor.solve(right, True)), right, atol=1e-6
-    )
-    assert 2 * factor.log_determinant == pytest.approx(np.linalg.slogdet(dense(precision))[1])
+    lower, solve = factored(held_as(precision))
+    assert sp.issparse(lower) == is_sparse
+    assert not np.triu(dense(lower), 1).any()
+    np.testing.assert_allclose(dense(lower.T @ lower), dense(precision), atol=1e-8)
+    np.testing.assert_allclose(precision @ solve(right), right, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda a, b: a @ b.T,
+        lambda a, b: a.T @ dense(b),
+        lambda a, b: dense(a).T @ b,
+        lambda a, b: (a - 2 * b).T / 3,
+        lambda a, b: abs(a.T)[::2, [3, 1]],
+        lambda a, b: (0 * a) @ b.T,
+    ],
+)
+def test_the_quick_sparse_array_computes_as_numpy_does(formula):
+    a, b = (sp.random_array((30, 20), density=0.2, rng=k) for k in range(2))
+    np.testing.assert_allclose(dense(formula(CSR(a), CSR(b))), formula(dense(a), dense(b)))
 
 
 @pytest.mark.parametrize("as_matrix", [False, True])

@@ -16,7 +16,7 @@ from pymc_biwls.chain import Chain
 from pymc_biwls.density import layout
 from pymc_biwls.geometry import bounded_rows
 from pymc_biwls.geometry.metric import Metric
-from pymc_biwls.matrices import DenseFactor
+from pymc_biwls.matrices import Factor
 from pymc_biwls.mcmc import held, kernel, row_sample
 from pymc_biwls.posterior import Options, Posterior
 from tests.checks import (
@@ -140,7 +140,7 @@ def test_near_separated_data_seldom_read_every_row(caplog):
 def test_a_metric_widens_only_where_the_draws_spread_beyond_chance():
     draws = np.random.default_rng(0).standard_normal((400, 60)) + 7
     draws[:, 0] *= 4
-    sds = Metric(np.zeros(60), DenseFactor(np.eye(60)), None).widened(draws).sds
+    sds = Metric(np.zeros(60), Factor(np.eye(60)), None).widened(draws).sds
     assert sds[0] == pytest.approx(4, rel=0.15) and sds[1:] == pytest.approx(1, abs=0.05)
 
 

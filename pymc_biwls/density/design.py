@@ -8,15 +8,17 @@ import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 
+from pymc_biwls.compat.csr import CSR
 from pymc_biwls.density.columns import BLOCK, CHUNK, BorrowedColumns, Rows, StoredColumns
 from pymc_biwls.families.expansion import weight_pairs
-from pymc_biwls.matrices import Matrix, is_small, symmetric
+from pymc_biwls.matrices import Matrix, compact, from_entries, is_small, symmetric
 from pymc_biwls.regression import Predictor
 from pymc_biwls.sparse_cholesky import Sparse, for_routines
 
 _MERGE_BELOW = 0.85  # the share of distinct rows under which merging repays its cost
 _MERGE_SAMPLE = 20_000
 _CHUNK_ENTRIES = 2**17, 2**19  # a few megabytes, on which Python's share of the work is small
+_FEW_PAIRS = 3e5  # of entries in the same row, which take about a millisecond
 _LEAST_CHUNKS = 16  # so that the threads' copies stay small beside a borrowed design
 
 
@@ -193,6 +195,9 @@ class Design:
             weighted = StoredColumns(weights)
             return sum(each(lambda x: self.part(x).gram(weighted.take(x).blocks), self.chunks()))
         count, has_sparse = len(self.sparse), self.columns > self.dense.count
+        if has_sparse and self._has_few_pairs:
+            columns = self._all_by_row
+            return compact(columns.T @ (self._by_row_weights(weights) @ columns))
         if (count > 1 or has_sparse) and is_small(self.columns, self.rows):
             return self._small_gram(weights)
         blocks: dict[tuple[int, int], Matrix] = {  # each predictor's dense columns, then all sparse
@@ -201,16 +206,12 @@ class Design:
             if k == m or weights[:, pair].any()
         }
         if has_sparse:
-            by_row = weights.transpose(0, 2, 1).reshape(-1, weights.shape[1])[: self.rows]
-            columns, transposed = self._by_row
-            diagonal = np.arange(self.rows + 1)
-            blocks_of_w = by_row[:, _pair_places(count)], diagonal[:-1], diagonal
-            weighted = transposed @ sp.bsr_array(blocks_of_w, shape=(columns.shape[0],) * 2).tocsr()
+            columns = self._sparse_by_row
+            weighted = columns.T @ self._by_row_weights(weights)
             for k in np.flatnonzero(np.diff(self.dense_start)).tolist():
                 own = weighted[:, k::count] if count > 1 else weighted
                 blocks[count, k] = own @ self.dense.matrix(self._span(k))[:, : self.rows].T
-            product = weighted @ columns
-            blocks[count, count] = product.toarray() if is_small(*product.shape) else product
+            blocks[count, count] = compact(weighted @ columns)
         return symmetric(blocks, [*self.dense_start, self.columns])
 
     def _small_gram(self, weights: np.ndarray) -> np.ndarray:
@@ -224,9 +225,8 @@ class Design:
 
     def gram_root(self, weights: np.ndarray) -> np.ndarray:
         """An R with a row for each predictor of each row, whose R'R is `gram`."""
-        columns, owners, pairs = self._side_by_side
-        by_row = weights.transpose(0, 2, 1).reshape(-1, weights.shape[1])[: self.rows, pairs]
-        values, vectors = np.linalg.eigh(by_row)
+        columns, owners, _ = self._side_by_side
+        values, vectors = np.linalg.eigh(self._row_weights(weights))
         roots = vectors * np.sqrt(abs(values))[:, None]
         return np.vstack([columns.T * root[owners].T for root in roots.T])
 
@@ -244,12 +244,41 @@ class Design:
         )
         return self.gram(np.broadcast_to(weights, (self.blocks, len(weights), BLOCK)))
 
+    def _row_weights(self, weights: np.ndarray) -> np.ndarray:
+        """(rows, predictors, predictors)"""
+        by_row = weights.transpose(0, 2, 1).reshape(-1, weights.shape[1])
+        return by_row[: self.rows, _pair_places(len(self.sparse))]
+
+    def _by_row_weights(self, weights: np.ndarray) -> CSR:
+        """The block-diagonal W, with a row for each predictor of each row."""
+        count, size = len(self.sparse), len(self.sparse) * self.rows
+        places = np.arange(size).reshape(-1, count).repeat(count, axis=0).ravel()
+        start = np.arange(0, len(places) + 1, count)
+        return CSR((self._row_weights(weights).ravel(), places, start), (size, size))
+
     @cached_property
-    def _by_row(self) -> tuple[sp.csr_array, sp.csr_array]:
-        """The sparse columns, with a row for each predictor of each row; and their transpose."""
-        stacked, count = sp.block_diag(self.sparse, "csr"), len(self.sparse)
-        stacked = stacked[np.arange(count * self.rows).reshape(count, -1).T.ravel()]
-        return stacked, stacked.T.tocsr()
+    def _sparse_by_row(self) -> CSR:
+        """The sparse columns, with the rows of `_by_row_weights`."""
+        start, slot, column, value = self.entries
+        count, (predictor, row) = len(self.sparse), np.divmod(slot.astype(int), BLOCK)
+        row += BLOCK * np.arange(self.blocks).repeat(np.diff(start))
+        shape = count * self.rows, self.columns - self.dense.count
+        return from_entries(value, count * row + predictor, column - self.dense.count, shape)
+
+    @cached_property
+    def _all_by_row(self) -> CSR:
+        count, width = len(self.sparse), self.dense.count
+        start = np.append(np.arange(self.rows)[:, None] * width + self.dense_start[:-1], 0)
+        start[-1], shape = self.rows * width, (count * self.rows, self.columns)
+        entries = self.dense.matrix()[:, : self.rows].T.ravel()
+        dense, sparse = (entries, np.tile(np.arange(width), self.rows), start), self._sparse_by_row
+        return CSR(dense, shape) + CSR((sparse.data, sparse.indices + width, sparse.indptr), shape)
+
+    @property
+    def _has_few_pairs(self) -> bool:
+        """Whether one sparse product of all the columns costs less than joining several."""
+        entries = self.rows * self.dense.count + len(self.entries.value)
+        return entries**2 / self.rows < _FEW_PAIRS
 
     def _span(self, predictor: int) -> slice:
         return slice(self.dense_start[predictor], self.dense_start[predictor + 1])

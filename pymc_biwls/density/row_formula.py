@@ -6,13 +6,11 @@ from functools import partial
 import numpy as np
 import pytensor.tensor as pt
 
-from pymc_biwls.density import stages
 from pymc_biwls.density.columns import BLOCK, aligned_zeros
 from pymc_biwls.density.design import Design
 from pymc_biwls.density.row_pass import code_key, row_loop
-from pymc_biwls.density.stages import copy
 from pymc_biwls.families.base import Family
-from pymc_biwls.native.routine import Routine, loop, source_digest
+from pymc_biwls.native.routine import Routine, copy, loop, source_digest
 
 
 def bind_formula(
@@ -28,7 +26,7 @@ def bind_formula(
     `inputs` has each of the formula's lists over the predictors, then the design's outcomes.
     """
     predictors, outcomes = len(design.is_shared), design.outcomes.count
-    digest = source_digest(__file__, stages.__file__)
+    digest = source_digest(__file__)
     key = f"{formula.__name__} {code_key(family, design)} {digest}"
     build = partial(_build, formula, family, predictors, len(inputs) - outcomes, len(inputs))
     work = aligned_zeros((len(inputs) + len(results)) * BLOCK)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_biwls.native.routine import loop, summing
+from pymc_biwls.native.routine import copy, loop, summing
 from pymc_biwls.regression import Effects
 from pymc_biwls.sparse_cholesky import Sparse
 
@@ -26,12 +26,6 @@ class Quadratic(NamedTuple):
     centre: np.ndarray
     scores: np.ndarray
     gram: np.ndarray
-
-
-@loop
-def copy(source: np.ndarray, destination: np.ndarray) -> None:
-    for j in range(len(destination)):
-        destination[j] = source[j]
 
 
 @loop

@@ -1,11 +1,10 @@
 """The IWLS precision: the rows' weights carried to the coordinates, plus the priors' curvature."""
 
 import numpy as np
-import scipy.linalg
-import scipy.sparse as sp
 
+from pymc_biwls.compat.csr import CSR
 from pymc_biwls.density.density import Density, WorkingModel
-from pymc_biwls.matrices import Matrix, compact, dense, diagonal, finite
+from pymc_biwls.matrices import Matrix, compact, dense, finite
 from pymc_biwls.regression import coordinates_in
 
 _TOO_LONG = 1.5  # a squared step in prior sds; under 2, which a Cauchy gives from any distance
@@ -19,10 +18,8 @@ class Curvature:
         self.density, self.structure = density, density.structure
         head, effects = self.structure.head, self.structure.effects.coordinate
         self._mixing = mixing = compact(density.layout.mixing)
-        self._head_mixing, self.effect_mixing = mixing[:, head], mixing[:, effects]
-        self._driver_places = diagonal(np.ones(len(head)))[
-            head.searchsorted(self.structure.drivers)
-        ]
+        self._head_mixing, self.effect_mixing = compact(mixing[:, head]), mixing[:, effects]
+        self._driver_places = head.searchsorted(self.structure.drivers)
         has_term = np.zeros(self.structure.size, dtype=bool)
         has_term[coordinates_in(self.structure.blocks, self.structure.priors.other_terms)] = True
         self._head_with_terms = head.searchsorted(self.structure.head_with_terms)
@@ -46,9 +43,13 @@ class Curvature:
         """(columns, head): the slopes of the columns' multipliers."""
         if not len(self.structure.drivers):
             return self._head_mixing
-        like_mixing = sp.csr_array if sp.issparse(self._mixing) else dense
-        moved = self._mixing @ like_mixing(value_jacobian) @ like_mixing(self._driver_places)
-        return self._head_mixing + moved
+        if isinstance(self._head_mixing, np.ndarray):
+            moved = self._head_mixing.copy()
+            moved[:, self._driver_places] += self._mixing @ value_jacobian
+            return moved
+        moved = self._mixing @ CSR(value_jacobian)
+        entries = moved.data, self._driver_places[moved.indices], moved.indptr
+        return self._head_mixing + CSR(entries, self._head_mixing.shape)
 
     def likelihood(self, model: WorkingModel, head_mixing: Matrix) -> np.ndarray:
         """X'WX, over the head."""
@@ -73,7 +74,7 @@ class Curvature:
         missing = np.where(own > 1e-6 * slope**2, 0, np.minimum(slope**2, 1e12))
         if np.count_nonzero(secants) > np.count_nonzero(own):
             scale = np.sqrt(np.where(own > 0, own, 1.0))
-            values, vectors = scipy.linalg.eigh(secants / scale / scale[:, None])
+            values, vectors = np.linalg.eigh(secants / scale / scale[:, None])
             secants = (vectors * np.abs(values)) @ vectors.T * scale * scale[:, None]
         np.fill_diagonal(secants, np.abs(secants.diagonal()) + missing)
         precision[np.ix_(active, active)] += secants

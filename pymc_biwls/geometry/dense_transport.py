@@ -19,7 +19,7 @@ from numba.extending import get_cython_function_address, intrinsic
 
 from pymc_biwls.density.leaves import Leaves
 from pymc_biwls.density.stages import Tape
-from pymc_biwls.native.routine import Routine, bind, loop
+from pymc_biwls.native.routine import INVERSE, ORDER, Routine, bind, copy, loop
 from pymc_biwls.native.vector_math import add, dot
 from pymc_biwls.regression import Entries
 
@@ -42,7 +42,7 @@ class DenseMap(NamedTuple):
     """Both are (coupled, effects): the slopes of minus the pull, and of the root of the weights."""
 
     def routines(self, leaves: Leaves, u: np.ndarray, gradient: np.ndarray) -> list[Routine]:
-        """From the effects' `u` to the tape, from the tape to `gradient`, and back to `u`."""
+        """From the effects' `u` to the tape or back, and from the tape to `gradient`."""
         size, names = len(u), map(str.split, _FUNCTIONS)
         addresses = [get_cython_function_address(f"scipy.linalg.cython_{x}", y) for x, y in names]
         letters = (np.array([ord(letter)], dtype=np.uint8) for letter in "LRNT")
@@ -51,8 +51,8 @@ class DenseMap(NamedTuple):
             [np.array(addresses), *letters, order, status, np.ones(1), np.zeros(1)]
         )
         work = DenseWork(*np.zeros((5, size, size)), *np.zeros((7, size)))
-        uses = (colour_dense, u), (colour_dense_back, gradient), (whiten_dense, u)
-        return [bind(function, self, library, work, leaves.tape, x) for function, x in uses]
+        shared = self, library, work, leaves.tape
+        return [bind(colour_dense, ORDER, *shared, u), bind(colour_dense_back, *shared, gradient)]
 
 
 class Library(NamedTuple):
@@ -128,17 +128,11 @@ def _solve_upper(factor: np.ndarray, x: np.ndarray) -> None:
 
 
 @loop
-def _copy(source: np.ndarray, destination: np.ndarray) -> None:
-    for i in range(source.size):
-        destination.flat[i] = source.flat[i]
-
-
-@loop
 def _prepare(held: DenseMap, f: Library, work: DenseWork, tape: Tape) -> None:
     """All that depends on the head alone, with the log Jacobian."""
     lifting, prior, size = held.lifting, held.prior, len(held.pull)
     work.boost[:] = 0.0
-    _copy(held.pull, work.pull)
+    copy(held.pull, work.pull)
     for k, j in enumerate(held.coupled):
         add(work.boost, tape.coordinates[j] - held.centre[k], held.rates[k])
         add(work.pull, held.centre[k] - tape.coordinates[j], held.coupling[k])
@@ -148,9 +142,9 @@ def _prepare(held: DenseMap, f: Library, work: DenseWork, tape: Tape) -> None:
     for t, i in enumerate(lifting.row):
         work.lift[lifting.column[t], i] = work.boost[i] * tape.values[lifting.factor[t]]
 
-    _copy(held.weights, work.weighted)
+    copy(held.weights, work.weighted)
     _by_triangle(f, _TIMES_TRIANGLE, f.R, f.N, work.lift, work.weighted)
-    _copy(work.weighted, work.factor)
+    copy(work.weighted, work.factor)
     _by_triangle(f, _TIMES_TRIANGLE, f.L, f.T, work.lift, work.factor)
     for j in range(size):
         add(work.factor[j], 1.0, held.fixed_precision[j, :size])
@@ -168,8 +162,13 @@ def _prepare(held: DenseMap, f: Library, work: DenseWork, tape: Tape) -> None:
 
 
 @loop
-def colour_dense(held: DenseMap, f: Library, work: DenseWork, tape: Tape, u: np.ndarray) -> None:
+def colour_dense(
+    order: int, held: DenseMap, f: Library, work: DenseWork, tape: Tape, u: np.ndarray
+) -> None:
     _prepare(held, f, work, tape)
+    if order == INVERSE:
+        _whiten(held, work, tape, u)
+        return
     for i in range(len(u)):
         work.white[i] = work.moved[i] = work.mean[i] + u[i]
     _solve_upper(work.factor, work.moved)
@@ -178,8 +177,7 @@ def colour_dense(held: DenseMap, f: Library, work: DenseWork, tape: Tape, u: np.
 
 
 @loop
-def whiten_dense(held: DenseMap, f: Library, work: DenseWork, tape: Tape, u: np.ndarray) -> None:
-    _prepare(held, f, work, tape)
+def _whiten(held: DenseMap, work: DenseWork, tape: Tape, u: np.ndarray) -> None:
     for i, j in enumerate(held.coordinate):
         work.moved[i] = tape.coordinates[j]
     for j in range(len(u)):
@@ -196,7 +194,7 @@ def colour_dense_back(
     for i, j in enumerate(held.coordinate):
         gradient[i] = tape.gradient[j]
     _solve_lower(work.factor, gradient)
-    _copy(gradient, by_right)
+    copy(gradient, by_right)
     _solve_upper(work.factor, by_right)
     # Twice the derivative in LL' is L'⁻¹ML⁻¹, where M mirrors the lower triangle of L' times L's.
     for i in range(size):

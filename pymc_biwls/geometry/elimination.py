@@ -5,18 +5,21 @@ from typing import NamedTuple
 import numpy as np
 import scipy.sparse as sp
 
+from pymc_biwls.compat.csr import CSR
 from pymc_biwls.density.density import WorkingModel
 from pymc_biwls.geometry.curvature import Curvature
 from pymc_biwls.geometry.transport import LAG, Conditionals
 from pymc_biwls.matrices import (
-    DenseFactor,
+    Factor,
     Matrix,
     Squared,
     compact,
     dense,
     diagonal,
-    factor_of,
+    factored,
+    is_small,
     lower_entries,
+    rows_scaled,
 )
 from pymc_biwls.native.routine import bind, loop
 from pymc_biwls.native.vector_math import VECTORS, add, dot
@@ -26,7 +29,7 @@ from pymc_biwls.sparse_cholesky import Sparse, for_routines
 _WEAKEST = 1e-4  # a scale is held no smaller than this many of its effect's data sds
 
 
-class _Factored(NamedTuple):
+class _Eliminated(NamedTuple):
     """`shifts` solve for the effects' slope, then for their coupling to each head coordinate."""
 
     shifts: np.ndarray
@@ -56,8 +59,8 @@ def eliminate(
     if isinstance(gram, Squared):
         found = _by_low_rank(data.root, own / scale, gram.between(head_mixing).root, right)
     else:
-        precision = data + standardise.T @ (standardise * prior[:, None])
-        found = _by_cholesky(precision, standardise * own[:, None], right)
+        precision = data + standardise.T @ rows_scaled(standardise, prior)
+        found = _by_cholesky(precision, rows_scaled(standardise, own), right)
     centre, weight = coefficients + found.shifts[:, 0], found.weight
     last_coupled = max(np.flatnonzero(found.head_coupling.any(axis=0)), default=-1)
     conditionals = Conditionals(
@@ -65,7 +68,7 @@ def eliminate(
         head_centre=model.coordinates[structure.head],
         centre=centre,
         weight=weight,
-        pull=own * (standardise @ centre - prior_mean),
+        pull=own * (standardise @ centre - prior_mean) + weight * centre,
         prior_precision=prior,
         prior_mean=prior_mean,
         head_coupling=np.ascontiguousarray(found.head_coupling.T[: last_coupled + 1]),
@@ -80,16 +83,16 @@ def eliminate(
     return conditionals, coupled.T @ found.shifts[:, 1:], information
 
 
-def _by_cholesky(precision: Matrix, own_prior: Matrix, right: np.ndarray) -> _Factored:
-    factor = factor_of(precision)
-    solved, pivots = factor.solve(right, transposed=True), factor.matrix.diagonal()[:, None]
+def _by_cholesky(precision: Matrix, own_prior: Matrix, right: np.ndarray) -> _Eliminated:
+    lower, solve = factored(precision)
+    shifts, pivots = solve(right), lower.diagonal()
     # Row i of diag(L) L is effect i's conditional precision given all before it. Taking out its own
     # prior leaves the data's part, which does not change with its scale.
-    rows = factor.matrix * pivots - own_prior
-    return _Factored(
-        shifts=factor.solve(solved),
+    rows = rows_scaled(lower, pivots) - own_prior
+    return _Eliminated(
+        shifts=shifts,
         weight=np.maximum(rows.diagonal(), 0),
-        head_coupling=pivots * solved[:, 1:],
+        head_coupling=pivots[:, None] * (lower @ shifts[:, 1:]),
         coupling=lower_entries(rows),
         loadings=np.zeros((len(right), 2, 0), dtype=np.float32),
     )
@@ -97,7 +100,7 @@ def _by_cholesky(precision: Matrix, own_prior: Matrix, right: np.ndarray) -> _Fa
 
 def _by_low_rank(
     root: np.ndarray, prior: np.ndarray, head_root: np.ndarray, right: np.ndarray
-) -> _Factored:
+) -> _Eliminated:
     """For the precision R'R + diag(`prior`), where R has far fewer rows than columns."""
     is_used = root.any(axis=1)
     root, loadings = root[is_used], np.empty((len(prior), 2, is_used.sum()))
@@ -106,7 +109,7 @@ def _by_low_rank(
     lags = -np.arange(1, LAG + 1)
     bands = [np.einsum("ik,ik->i", loadings[-k:, 1], loadings[:k, 0]) for k in lags]
     alone = right / prior[:, None]
-    return _Factored(
+    return _Eliminated(
         shifts=alone - root.T @ (noise @ (root @ alone)) / prior[:, None],
         weight=weight,
         head_coupling=loadings[:, 1] @ head_root[is_used],
@@ -129,16 +132,16 @@ def _absorb(prior: np.ndarray, loadings: np.ndarray, noise: np.ndarray, weight: 
 
 def _standardiser(structure: Structure, values: np.ndarray, scale: np.ndarray) -> Matrix:
     """The matrix that takes the effects' coefficients to their coordinates."""
-    effects = structure.effects
+    effects, size = structure.effects, len(scale)
     inverse = term = unscale = diagonal(1 / scale)
     if len(effects.link_source):
         rank = np.zeros(structure.size, dtype=int)
-        rank[effects.coordinate] = np.arange(len(scale))
+        rank[effects.coordinate] = np.arange(size)
         entries = values[effects.link_scale], rank[effects.link_source], effects.link_start
-        links = sp.csr_array(entries, shape=unscale.shape)
-        if np.diff(effects.link_start).max() > max(FEW_LINKS, len(scale) / 100):  # a long series
-            whole = np.diag(scale) + links.toarray()
-            return compact(DenseFactor(whole).solve(np.eye(len(scale))))
-        while abs(term := -unscale @ (links @ term)).max() > 0:  # links are triangular
+        links = CSR(entries, (size, size))
+        is_series = np.diff(effects.link_start).max() > max(FEW_LINKS, size / 100)
+        if is_series or is_small(size, size):
+            return compact(Factor(np.diag(scale) + links.toarray()).solve(np.eye(size)))
+        while (term := -unscale @ (links @ term)).data.any():  # links are triangular
             inverse = inverse + term
     return inverse

@@ -17,7 +17,7 @@ import numpy as np
 
 from pymc_biwls.density.leaves import Leaves
 from pymc_biwls.density.stages import Tape
-from pymc_biwls.native.routine import Routine, bind, loop, summing
+from pymc_biwls.native.routine import INVERSE, ORDER, Routine, bind, copy, loop, summing
 from pymc_biwls.native.vector_math import add, dot
 from pymc_biwls.sparse_cholesky import LEAST_PIVOT, NEXT, Sparse, solve_lower, solve_upper
 
@@ -56,10 +56,10 @@ class FieldMap(NamedTuple):
     sums: np.ndarray
 
     def routines(self, leaves: Leaves, u: np.ndarray, gradient: np.ndarray) -> list[Routine]:
-        """From the effects' `u` to the tape, from the tape to `gradient`, and back to `u`."""
+        """From the effects' `u` to the tape or back, and from the tape to `gradient`."""
         shared = self, self._work(), leaves.tape
         back = bind(colour_field_back, *shared, self._work(), gradient)
-        return [bind(colour_field, *shared, u), back, bind(whiten_field, *shared, u)]
+        return [bind(colour_field, ORDER, *shared, u), back]
 
     def _work(self) -> Work:
         size, entries, count = len(self.anchor), len(self.column), len(self.sums) + 1
@@ -210,22 +210,23 @@ def _prepare(held: FieldMap, work: Work, tape: Tape) -> None:
 
 
 @loop
-def colour_field(held: FieldMap, work: Work, tape: Tape, u: np.ndarray) -> None:
+def colour_field(order: int, held: FieldMap, work: Work, tape: Tape, u: np.ndarray) -> None:
     _prepare(held, work, tape)
+    if order == INVERSE:
+        _whiten(held, work, tape, u)
+        return
     for i in range(len(u)):
         work.white[i] = work.vectors[-1, i] + u[i]
     for a in range(len(held.sums) - 1, -1, -1):
         work.overlaps[a, a] = _shrink(work.vectors[a], work.stretches[a], work.white)
-    for i in range(len(u)):
-        work.moved[i] = work.white[i]
+    copy(work.white, work.moved)
     solve_upper(work.factor, work.moved)
     for i, j in enumerate(held.coordinate):
         tape.coordinates[j] = held.anchor[i] + work.moved[i]
 
 
 @loop
-def whiten_field(held: FieldMap, work: Work, tape: Tape, u: np.ndarray) -> None:
-    _prepare(held, work, tape)
+def _whiten(held: FieldMap, work: Work, tape: Tape, u: np.ndarray) -> None:
     for j in range(len(u)):
         u[j] = 0.0
         for p in range(held.start[j], held.start[j + 1]):
@@ -250,7 +251,7 @@ def colour_field_back(
     for a in range(len(held.sums)):
         q = vectors[a]
         _shrink_back(q, stretches[a], overlaps[a, a], work.white, by.vectors[a], gradient)
-        add(by.vectors[a], -1.0 / stretches[a] ** 2, q)
+        add(by.vectors[a], -1.0 / (stretches[a] * stretches[a]), q)
     add(by.vectors[-1], 1.0, gradient)
     for a in range(len(vectors) - 1, -1, -1):
         vector, by_vector = vectors[a], by.vectors[a]

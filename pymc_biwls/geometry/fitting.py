@@ -13,7 +13,7 @@ from pymc_biwls.geometry.metric import Diagonal, EffectMap, Metric
 from pymc_biwls.geometry.whitening import Whitened
 from pymc_biwls.geometry.working_effects import working_effects
 from pymc_biwls.matrices import (
-    DenseFactor,
+    Factor,
     root_of_inverse,
 )
 
@@ -70,7 +70,7 @@ def _with_hyperparameters(
     if not is_measured.any():
         return precision
     centre, identity = model.coordinates[head], np.eye(len(head))
-    whitened = Whitened(density, Metric(centre, DenseFactor(identity), field_map))
+    whitened = Whitened(density, Metric(centre, Factor(identity), field_map))
     here, rows = whitened.through(model.coordinates), []
     for k in np.flatnonzero(is_measured):
         u, step = here.u.copy(), difference_step(centre[k])

@@ -9,7 +9,7 @@ from pymc_biwls.geometry.dense_transport import DenseMap
 from pymc_biwls.geometry.field_transport import FieldMap
 from pymc_biwls.geometry.transport import Conditionals
 from pymc_biwls.geometry.warp import Warp
-from pymc_biwls.matrices import DenseFactor, Factor
+from pymc_biwls.matrices import Factor
 
 EffectMap = Conditionals | FieldMap | DenseMap
 
@@ -59,7 +59,7 @@ class Metric(NamedTuple):
         metric = self._replace(offset=self.offset + self.root.colour(centre))
         if covariance is None:
             return metric
-        return metric._replace(root=DenseFactor(self.root.colour(np.linalg.cholesky(covariance))))
+        return metric._replace(root=Factor(self.root.colour(np.linalg.cholesky(covariance))))
 
     def corrected(self, head: np.ndarray, gradients: np.ndarray) -> Metric:
         """This metric refitted to draws of the head and their gradients.

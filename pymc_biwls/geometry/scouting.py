@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_biwls.density.stages import assign, copy
+from pymc_biwls.density.stages import assign
 from pymc_biwls.geometry.whitening import Point, Whitened
-from pymc_biwls.native.routine import VALUE, bind, call, loop
+from pymc_biwls.native.routine import VALUE, bind, call, copy, loop
 from pymc_biwls.native.vector_math import add, dot
 
 _MEMORY = 12  # steps

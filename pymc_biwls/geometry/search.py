@@ -25,7 +25,8 @@ _UNLIKE = 1.0  # the log ratio of two peaks' volumes from which one metric canno
 _NEAR = 4.0  # sds, within which a mode's own chain goes often
 _SAME = 2.0  # sds, within which two summits are one
 _PATIENCE = 7  # fruitless scattered starts, for each mode known, after which no more are tried
-_SCOUTING = 150  # passes, after which a scout has a metric too wrong to be quicker than a climb
+_SCOUTING = 150, 1000  # passes: the least that a scout gets, and the most that are of any use
+_CLIMB_WORK = 4e7  # that costs as much as the Python in a short climb
 _SCOUTING_ROWS = 2000  # enough to show the basins of a taller design
 _THINNING = 16  # of a sample of rows whose mode is a step or two from the whole's
 _ROWS_FOR_A_COORDINATE = 50  # that such a sample needs
@@ -132,7 +133,8 @@ class _Search:
 
     def leads_elsewhere(self, whitened: Whitened, start: np.ndarray) -> bool:
         """Like `climb_from`, but with no climb if a scout ends at a known mode."""
-        end = scouted(whitened, whitened.through(start), _SCOUTING, _SAME / 2).coordinates
+        passes = int(np.clip(_CLIMB_WORK / self._density.work, *_SCOUTING))
+        end = scouted(whitened, whitened.through(start), passes, _SAME / 2).coordinates
         head = self._density.structure.head
         for mode in self._reached:
             if _distance(mode, end, head) < _SAME:

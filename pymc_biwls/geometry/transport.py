@@ -17,7 +17,7 @@ import numpy as np
 
 from pymc_biwls.density.leaves import Leaves
 from pymc_biwls.density.stages import Tape, linked, linked_back
-from pymc_biwls.native.routine import Routine, bind, loop, summing
+from pymc_biwls.native.routine import GRADIENT, INVERSE, ORDER, Routine, bind, copy, loop, summing
 from pymc_biwls.native.vector_math import add, dot, exp, log
 from pymc_biwls.regression import Effects
 from pymc_biwls.sparse_cholesky import Sparse
@@ -54,20 +54,24 @@ class Conditionals(NamedTuple):
     following: Following = Following()
 
     def routines(self, leaves: Leaves, u: np.ndarray, gradient: np.ndarray) -> list[Routine]:
-        """From the effects' `u` to the tape, from the tape to `gradient`, and back to `u`."""
-        notes = Notes._make([*np.zeros((6, len(u))), np.zeros(self.loadings.shape[2])])
-        uses = (colour_effects, u), (colour_effects_back, gradient), (whiten_effects, u)
-        return [bind(function, leaves.effects, self, notes, leaves.tape, x) for function, x in uses]
+        """From the effects' `u` to the tape or back, and from the tape to `gradient`."""
+        notes = Notes._make([*np.zeros((8, len(u))), np.zeros(self.loadings.shape[2])])
+        shared = leaves.effects, self, notes, leaves.tape
+        there = bind(colour_effects, ORDER, *shared, u)
+        return [there, bind(colour_effects_back, *shared, gradient)]
 
 
 class Notes(NamedTuple):
-    """What the sweep over the effects leaves for the sweep back."""
+    """What the way there leaves for the way back."""
 
     sigma: np.ndarray
     boost: np.ndarray
     spread: np.ndarray
+    gain: np.ndarray
+    """The slope of the mean in the pull."""
     pull: np.ndarray
     mean: np.ndarray
+    z: np.ndarray
     deviation: np.ndarray
     loaded: np.ndarray
     """The deviations so far, times their loadings."""
@@ -113,67 +117,106 @@ def _growth(held: Conditionals, tape: Tape, k: int) -> float:
     return exp(held.following.powers[k] * deviation)
 
 
-@summing
+@loop
+def _is_coupled(effects: Effects, held: Conditionals) -> bool:
+    """Whether some effect waits for another. If not, every loop vectorises."""
+    return len(held.coupling.entry) + len(effects.link_source) + held.loadings.size > 0
+
+
+@loop
 def _prepare(effects: Effects, held: Conditionals, notes: Notes, tape: Tape) -> None:
-    """All that depends on the head alone, with the log Jacobian, in loops that vectorise."""
-    sigma, boost, spread, log_jacobian = notes.sigma, notes.boost, notes.spread, 0.0
-    for i, place in enumerate(effects.scale):
-        sigma[i], boost[i] = tape.values[place], 1.0
+    """All that depends on the head alone. A loop that stored more would not vectorise."""
+    sigma, boost, spread, gain, pull, mean = notes[:6]
+    weight, prior = held.weight, held.prior_precision
+    for i in range(len(sigma)):
+        sigma[i], boost[i] = tape.values[effects.scale[i]], 1.0
     for k in range(len(held.following.places)):
         add(boost, _growth(held, tape, k) - 1, held.following.shares[k])
     for i in range(len(boost) if len(held.following.places) else 0):
         boost[i] = 1 / boost[i]
     for i in range(len(sigma)):
-        weight = boost[i] * held.weight[i]
-        spread[i] = 1.0 / math.sqrt(held.prior_precision[i] + sigma[i] * sigma[i] * weight)
-    for i in range(len(sigma)):
-        notes.pull[i] = held.pull[i] + held.weight[i] * held.centre[i]
-    for i in range(len(sigma)):
-        log_jacobian += log(spread[i])
-    tape.log_f[0] += log_jacobian
+        spread[i] = 1.0 / math.sqrt(prior[i] + sigma[i] * sigma[i] * boost[i] * weight[i])
+    copy(held.pull, pull)
     for k in range(len(held.head_coupling)):
-        add(notes.pull, held.head_centre[k] - tape.coordinates[held.head[k]], held.head_coupling[k])
+        add(pull, held.head_centre[k] - tape.coordinates[held.head[k]], held.head_coupling[k])
+    for i in range(len(sigma)):
+        gain[i] = sigma[i] * boost[i] * spread[i] * spread[i]
+    for i in range(len(sigma)):
+        mean[i] = gain[i] * pull[i] + prior[i] * held.prior_mean[i] * spread[i] * spread[i]
 
 
 @loop
 def _sweep(
     effects: Effects, held: Conditionals, notes: Notes, tape: Tape, u: np.ndarray, inverted: bool
 ) -> None:
-    _prepare(effects, held, notes, tape)
-    coupling, loaded = held.coupling, notes.loaded
+    """Lessen each effect's pull, and so its mean, by the deviations of those before it."""
+    coupling, loaded, deviation = held.coupling, notes.loaded, notes.deviation
     for k in range(len(loaded)):
         loaded[k] = 0.0
     for i, j in enumerate(effects.coordinate):
-        sigma, spread, earlier = notes.sigma[i], notes.spread[i], linked(effects, tape, i)
-        pull = notes.pull[i] - held.weight[i] * earlier
+        earlier = linked(effects, tape, i)
+        taken = held.weight[i] * earlier
         for entry in range(coupling.start[i], coupling.start[i + 1]):
-            pull -= coupling.entry[entry] * notes.deviation[coupling.column[entry]]
+            taken += coupling.entry[entry] * deviation[coupling.column[entry]]
         if len(loaded) and i > LAG:
-            add(loaded, notes.deviation[i - LAG - 1], held.loadings[i - LAG - 1, 0])
-            pull -= dot(held.loadings[i, 1], loaded)
-        pull *= notes.boost[i]
-        mean = (sigma * pull + held.prior_precision[i] * held.prior_mean[i]) * spread * spread
-        if inverted:
-            u[i] = (tape.coordinates[j] - mean) / spread
-        z = tape.coordinates[j] = mean + spread * u[i]
-        deviation = earlier + sigma * z - held.centre[i]
-        notes.deviation[i], notes.pull[i], notes.mean[i] = deviation, pull, mean
+            add(loaded, deviation[i - LAG - 1], held.loadings[i - LAG - 1, 0])
+            taken += dot(held.loadings[i, 1], loaded)
+        notes.pull[i] -= taken
+        notes.mean[i] -= notes.gain[i] * taken
+        if not inverted:
+            tape.coordinates[j] = notes.mean[i] + notes.spread[i] * u[i]
+        deviation[i] = earlier + notes.sigma[i] * tape.coordinates[j] - held.centre[i]
+
+
+@summing
+def _sum_of_logs(numbers: np.ndarray) -> float:
+    total = 0.0
+    for i in range(len(numbers)):
+        total += log(numbers[i])
+    return total
 
 
 @loop
 def colour_effects(
-    effects: Effects, held: Conditionals, notes: Notes, tape: Tape, u: np.ndarray
+    order: int, effects: Effects, held: Conditionals, notes: Notes, tape: Tape, u: np.ndarray
 ) -> None:
     """Set the effects' coordinates from their u, and add the log Jacobian to the tape."""
-    _sweep(effects, held, notes, tape, u, False)
+    _prepare(effects, held, notes, tape)
+    if order != GRADIENT:
+        tape.log_f[0] += _sum_of_logs(notes.spread)
+    is_coupled = _is_coupled(effects, held)
+    if is_coupled:
+        _sweep(effects, held, notes, tape, u, order == INVERSE)
+    for i in range(len(u) if order == INVERSE else 0):
+        u[i] = (tape.coordinates[effects.coordinate[i]] - notes.mean[i]) / notes.spread[i]
+    for i in range(len(u)):
+        notes.z[i] = notes.mean[i] + notes.spread[i] * u[i]
+    for i in range(0 if is_coupled else len(u)):
+        tape.coordinates[effects.coordinate[i]] = notes.z[i]
 
 
 @loop
-def whiten_effects(
-    effects: Effects, held: Conditionals, notes: Notes, tape: Tape, u: np.ndarray
+def _sweep_back(
+    effects: Effects, held: Conditionals, notes: Notes, tape: Tape, by_z: np.ndarray
 ) -> None:
-    """Set u from the coordinates, and add the same log Jacobian."""
-    _sweep(effects, held, notes, tape, u, True)
+    coupling, by_deviation, by_loaded = held.coupling, notes.deviation, notes.loaded
+    for k in range(len(by_deviation)):
+        by_deviation[k] = 0.0
+    for k in range(len(by_loaded)):
+        by_loaded[k] = 0.0
+    for back in range(len(by_z)):
+        i = np.uint64(len(by_z) - 1 - back)
+        by_own = by_deviation[i]
+        if len(by_loaded) and back > LAG:
+            later = len(by_z) - back + LAG
+            add(by_loaded, -by_z[later] * notes.gain[later], held.loadings[later, 1])
+            by_own += dot(held.loadings[i, 0], by_loaded)
+        by_z[i] = tape.gradient[effects.coordinate[i]] + notes.sigma[i] * by_own
+        by_pull = by_z[i] * notes.gain[i]
+        tape.adjoint[effects.scale[i]] += by_own * notes.z[i]
+        for entry in range(coupling.start[i], coupling.start[i + 1]):
+            by_deviation[coupling.column[entry]] -= coupling.entry[entry] * by_pull
+        linked_back(effects, tape, i, by_own - held.weight[i] * by_pull)
 
 
 @loop
@@ -181,33 +224,29 @@ def colour_effects_back(
     effects: Effects, held: Conditionals, notes: Notes, tape: Tape, gradient: np.ndarray
 ) -> None:
     """The gradient in the effects' u, and their share of that in the scales and the head."""
-    coupling, by_deviation, by_loaded = held.coupling, notes.deviation, notes.loaded
-    for k in range(len(by_deviation)):
-        by_deviation[k] = 0.0
-    for k in range(len(by_loaded)):
-        by_loaded[k] = 0.0
-    for back in range(len(gradient)):
-        i = np.uint64(len(gradient) - 1 - back)
-        j, sigma, weight = effects.coordinate[i], notes.sigma[i], notes.boost[i] * held.weight[i]
-        z, variance, by_own = tape.coordinates[j], notes.spread[i] ** 2, by_deviation[i]
-        if len(by_loaded) and back > LAG:
-            later = len(gradient) - back + LAG
-            add(by_loaded, -notes.pull[later], held.loadings[later, 1])
-            by_own += dot(held.loadings[i, 0], by_loaded)
-        by_z = tape.gradient[j] + sigma * by_own
-        gradient[i], by_pull = by_z * notes.spread[i], by_z * sigma * variance * notes.boost[i]
-        slope = notes.pull[i] - sigma * weight * (notes.mean[i] + z)
-        by_sigma = variance * (by_z * slope - sigma * weight)
-        tape.adjoint[effects.scale[i]] += by_own * z + by_sigma
-        # In its inverse. The boost's root enters as σ does, but for once more in the mean.
-        notes.boost[i] *= -0.5 * sigma * (by_sigma + by_z * variance * notes.pull[i])
-        for entry in range(coupling.start[i], coupling.start[i + 1]):
-            by_deviation[coupling.column[entry]] -= coupling.entry[entry] * by_pull
-        linked_back(effects, tape, i, by_own - held.weight[i] * by_pull)
-        notes.pull[i] = by_pull
+    sigma, boost, spread, gain, pull, mean, z, by_sigma = notes[:8]
+    by_z = gradient
+    if _is_coupled(effects, held):
+        _sweep_back(effects, held, notes, tape, by_z)
+    else:
+        for i in range(len(by_z)):
+            by_z[i] = tape.gradient[effects.coordinate[i]]
+    for i in range(len(by_z)):
+        resistance = sigma[i] * held.weight[i] * (1 + by_z[i] * (mean[i] + z[i]))
+        by_sigma[i] = boost[i] * spread[i] * spread[i] * (by_z[i] * pull[i] - resistance)
+    for i in range(len(by_z)):
+        tape.adjoint[effects.scale[i]] += by_sigma[i]
+    by_pull, by_inverse_boost = gain, boost
+    for i in range(len(by_z)):
+        by_pull[i] *= by_z[i]
     for k in range(len(held.head_coupling)):
-        tape.gradient[held.head[k]] -= dot(held.head_coupling[k], notes.pull)
+        tape.gradient[held.head[k]] -= dot(held.head_coupling[k], by_pull)
     places, powers, shares = held.following
+    # The boost's root enters as σ does, but for once more in the mean.
+    for i in range(len(by_z) if len(places) else 0):
+        by_inverse_boost[i] *= -0.5 * (sigma[i] * by_sigma[i] + by_pull[i] * pull[i])
     for k, place in enumerate(places):
         slope = powers[k] * _growth(held, tape, k)
-        tape.gradient[held.head[place]] += slope * dot(shares[k], notes.boost)
+        tape.gradient[held.head[place]] += slope * dot(shares[k], by_inverse_boost)
+    for i in range(len(by_z)):
+        gradient[i] = by_z[i] * spread[i]

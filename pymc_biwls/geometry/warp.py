@@ -43,15 +43,17 @@ class Warp(NamedTuple):
 @loop
 def apply_warp(warp: Warp, notes: np.ndarray, tape: Tape) -> None:
     """From y to the coordinates. `notes` get those, their slopes, and the slopes of their logs."""
-    level, slope, bend, knee, width = warp.shapes
+    shapes = warp.shapes
     for k, j in enumerate(warp.coordinate):
-        notes[0, k] = tape.coordinates[np.uint64(j)] - knee[k]
-    for k in range(len(level)):
-        d, square = notes[0, k], notes[0, k] ** 2 + width[k] ** 2
+        notes[0, k] = tape.coordinates[np.uint64(j)] - shapes[3, k]
+    for k in range(len(warp.coordinate)):
+        level, slope, bend, width = shapes[0, k], shapes[1, k], shapes[2, k], shapes[4, k]
+        d = notes[0, k]
+        square = d * d + width * width
         root = math.sqrt(square)
-        rise = slope[k] * root + bend[k] * d
-        notes[0, k] = level[k] + slope[k] * d + bend[k] * root
-        notes[1, k], notes[2, k] = rise / root, bend[k] * width[k] ** 2 / (square * rise)
+        rise = slope * root + bend * d
+        notes[0, k] = level + slope * d + bend * root
+        notes[1, k], notes[2, k] = rise / root, bend * width * width / (square * rise)
     for k, j in enumerate(warp.coordinate):
         tape.coordinates[np.uint64(j)] = notes[0, k]
 

@@ -8,7 +8,7 @@ from pymc_biwls.density.density import Density, usable
 from pymc_biwls.density.leaves import Leaves
 from pymc_biwls.geometry import transport, warp
 from pymc_biwls.geometry.metric import Metric
-from pymc_biwls.native.routine import Routine, bind, in_order
+from pymc_biwls.native.routine import INVERSE, Routine, bind, in_order
 
 
 class Whitening:
@@ -43,10 +43,10 @@ class Whitening:
         backward.insert(0, leaves.backward)
         if (held := metric.conditionals) is not None:
             rest = self.u[span.stop :], self.gradient[span.stop :]
-            colouring, back, whitening = held.routines(leaves, *rest)
+            colouring, back = held.routines(leaves, *rest)
             there.append(colouring)
             backward.insert(0, back)
-            inverse = [*(inverse or [leaves.forward]), whitening]
+            inverse = [*(inverse or [leaves.forward]), colouring]
         self.forward, self._inverse = in_order([*forward, leaves.forward, *there]), inverse
         self.backward = in_order(backward)
 
@@ -61,7 +61,7 @@ class Whitening:
         coordinates = self.metric.warp.undone(coordinates)
         self._tape.coordinates[:], self._tape.log_f[0] = coordinates, 0
         for routine in self._inverse:
-            routine(work=0)
+            routine(INVERSE, work=0)
         self.u[: len(self._head)] = self.metric.whiten(coordinates[self._head])
         offset, sds = self.metric.local
         self.u[self._span] = (coordinates[self._local] - offset) / sds

@@ -13,7 +13,6 @@ from pymc_biwls.density import stages
 from pymc_biwls.density.density import Density
 from pymc_biwls.density.design import Design
 from pymc_biwls.density.layout import Part
-from pymc_biwls.density.stages import copy
 from pymc_biwls.errors import USE_NUTS
 from pymc_biwls.mcmc import kernel
 from pymc_biwls.mcmc.row_sample import bind_sample
@@ -23,6 +22,7 @@ from pymc_biwls.native.routine import (
     Callback,
     Routine,
     call,
+    copy,
     in_order,
     loop,
     source_digest,

@@ -7,13 +7,22 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_biwls.density import stages
-from pymc_biwls.density.stages import assign, copy
+from pymc_biwls.density.stages import assign
 from pymc_biwls.geometry.whitening import Point, Whitened
 from pymc_biwls.mcmc import kernel, row_test
 from pymc_biwls.mcmc.batch import Batch
 from pymc_biwls.mcmc.leaps import Leaps
 from pymc_biwls.mcmc.row_test import ACCEPT, BEGIN, JUDGE, RowTest
-from pymc_biwls.native.routine import GRADIENT, VALUE, Routine, call, loop, source_digest, summing
+from pymc_biwls.native.routine import (
+    GRADIENT,
+    VALUE,
+    Routine,
+    call,
+    copy,
+    loop,
+    source_digest,
+    summing,
+)
 from pymc_biwls.native.scalar_code import jit_formula
 
 _LOST = 1e6  # a squared speed per coordinate that no accepted path reaches
@@ -155,7 +164,7 @@ def _build() -> Callable:
         noise, level, substeps = plan.noise[i], 0, 0
         first = log_ratio = math.nan
         for level in range(plan.retries[i] + 1):
-            cut = plan.angle[i] / 2**level, plan.substeps[i] << level
+            cut = plan.angle[i] / (1 << level), plan.substeps[i] << level
             log_ratio, taken = follow(path, here, noise, *cut)
             first, substeps = first if level else log_ratio, substeps + taken
             if is_accurate(log_ratio):
@@ -166,7 +175,7 @@ def _build() -> Callable:
         for j in range(len(noise)):
             noise[j] = -path.v[j]
         for coarser in range(level):
-            cut = plan.angle[i] / 2**coarser, plan.substeps[i] << coarser
+            cut = plan.angle[i] / (1 << coarser), plan.substeps[i] << coarser
             back, taken = follow(path, end, noise, *cut)
             substeps += taken
             if is_irreversible(back):
@@ -181,7 +190,8 @@ def _build() -> Callable:
         for k in range(len(leaps.centres)):
             square = 0.0
             for j in range(len(leaps.places)):
-                square += ((u[leaps.places[j]] - leaps.centres[k, j]) / leaps.widths[j]) ** 2
+                distance = (u[leaps.places[j]] - leaps.centres[k, j]) / leaps.widths[j]
+                square += distance * distance
             total += leap_density(square, 1.0 * len(leaps.places))
         return math.log(total)
 

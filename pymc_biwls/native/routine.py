@@ -11,10 +11,9 @@ Each call says to which *order* it wants the log density. A routine that cares b
 import ctypes
 import hashlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor, wait
 from functools import cache
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -24,10 +23,11 @@ import pymc
 import pytensor
 import scipy
 from llvmlite import ir
-from numba.extending import intrinsic, overload
+from numba.core.cgutils import raw_memmove
+from numba.extending import intrinsic
 
 from pymc_biwls.compat import address_of, define, reference_counts
-from pymc_biwls.compat.inlining import Inlined, use_widest_vectors
+from pymc_biwls.compat.inlining import Inlined, table_caller
 
 _SIGNATURE = numba.void(numba.types.CPointer(numba.int64), numba.int64)
 _PROTOTYPE = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
@@ -35,12 +35,13 @@ _PROTOTYPE_WITH_GIL = ctypes.PYFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
 _BRIEF = 400_000  # multiply-adds: about a tenth of a millisecond
 _LONG = 1e9  # for which Ctrl-C would have to wait a quarter of a second
 _loaded: dict[tuple, Any] = {}
-_tuples: dict[str, type] = {}
 _loading = threading.Lock()
 
 ORDER = "order"
 # Each order includes those before it. Inner sub-steps need only the gradient.
 GRADIENT, VALUE, WEIGHTS = range(3)
+INVERSE = -1
+"""Asks a change of variables to go the other way."""
 
 compiled: list[str] = []
 """The names of the routines that this process compiled, as opposed to loaded from disk."""
@@ -84,11 +85,19 @@ def call(typing_context: Any, handle: Any, order: Any) -> tuple:
 
 
 @intrinsic
-def _pointer(typing_context: Any, address: Any) -> tuple:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(numba.types.voidptr))
+def copy(typing_context: Any, source: Any, destination: Any) -> tuple:
+    """Fill `destination` from the start of `source`. A loop would be far more code to optimise."""
+    assert source.dtype == destination.dtype and source.layout == destination.layout == "C"
 
-    return numba.types.voidptr(numba.int64), generate
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        first, second = (
+            context.make_array(kind)(context, builder, value)
+            for kind, value in zip(signature.args, arguments, strict=True)
+        )
+        raw_memmove(builder, second.data, first.data, second.nitems, second.itemsize)
+        return context.get_dummy_value()
+
+    return numba.void(source, destination), generate
 
 
 @intrinsic
@@ -148,7 +157,7 @@ class Routine:
         if (code := _loaded.get(known := tuple(kind))) is None:
             with _loading:
                 if known not in _loaded:
-                    _loaded[known] = _load(name, key, build, _unpacking(arguments, count(1)))
+                    _loaded[known] = _load(name, key, build, arguments)
             code = _loaded[known]
         self._address = table[0] = code.address
         self._table = np.array(table, dtype=np.int64)
@@ -172,21 +181,18 @@ def _tabulate(arguments: Sequence[Any], kind: list, table: list[int]) -> None:
             table += argument.shape
 
 
-def _unpacking(arguments: Sequence[Any], slots: Iterator[int]) -> str:
-    """The source that takes `arguments` out of the table."""
+def _numba_type(argument: Any) -> Any:
+    if isinstance(argument, tuple):
+        return numba.types.BaseTuple.from_types([*map(_numba_type, argument)], type(argument))
+    if argument is ORDER:
+        return numba.int64
+    return numba.types.Array(numba.from_dtype(argument.dtype), argument.ndim, "C")
 
-    def source(argument: Any) -> str:
-        if argument is ORDER:
-            return ORDER
-        if isinstance(argument, tuple):
-            kind: Any = _tuples.setdefault(type(argument).__name__, type(argument))
-            fields = (f"{x}={source(getattr(argument, x))}" for x in kind._fields)
-            return f"{kind.__name__}({', '.join(fields)})"
-        address, *shape = (f"table[{next(slots)}], " for _ in range(1 + argument.ndim))
-        dtype = argument.dtype.name.replace("bool", "bool_")
-        return f"carray(pointer({address}), ({''.join(shape)}), np.{dtype})"
 
-    return ", ".join(map(source, arguments))
+def _described(argument: Any) -> str:
+    if isinstance(argument, tuple | list):
+        return f"{getattr(argument, '_fields', '')}({', '.join(map(_described, argument))})"
+    return str(_numba_type(argument))
 
 
 def bind(function: Callable, *arguments: Any) -> Routine:
@@ -264,27 +270,16 @@ def in_parallel(routines: Sequence[Routine], helpers: Executor, halt: Halt) -> C
     return Callback(lambda order: list(helpers.map(lambda x: x(order), routines)), halt)
 
 
-def _load(name: str, key: str, build: Callable[[], Callable], arguments: str) -> Any:
-    def body(*arrays: np.ndarray) -> None:
-        """Stands for the jitted function until Numba misses the cache and asks for it."""
-
+def _load(name: str, key: str, build: Callable[[], Callable], arguments: Sequence[Any]) -> Any:
     @cache
     def build_once() -> Callable:
         compiled.append(name)
         return build()
 
-    options = {"no_cfunc_wrapper": True, "forceinline": True, "pipeline_class": Inlined}
-
-    @overload(body, strict=False, jit_options=options)
-    def implement(*arrays: Any) -> Callable:
-        function = build_once()
-        return define("def forward(*arrays): function(*arrays)", "forward", {"function": function})
-
-    names = {"body": body, "carray": numba.carray, "pointer": _pointer, "widen": use_widest_vectors}
     entry = define(
-        f"def biwls_{name}(table, {ORDER}): widen(); body({arguments})",
+        f"def biwls_{name}(table, order): run(table, order)",
         f"biwls_{name}",
-        {**names, "np": np, **_tuples},
-        key=hashlib.sha256(f"{key} {arguments}".encode()).hexdigest(),
+        {"run": table_caller(build_once, tuple(map(_numba_type, arguments)))},
+        key=hashlib.sha256(f"{key} {_described(arguments)}".encode()).hexdigest(),
     )
     return numba.cfunc(_SIGNATURE, cache=pytensor.config.numba__cache)(entry)

@@ -2,8 +2,11 @@
 
 import argparse
 import sys
+from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
+import nutpie
 import pandas as pd
 
 from pymc_biwls import explain
@@ -17,7 +20,8 @@ def race(name):
     model = pymc_model(GALLERY[name]())
     model.named_vars_to_dims.clear()  # nutpie cannot label some of Bambi's axes
     taken = explain(model).variables["taken"]
-    runs = compare(model, ["sample", "nutpie", "nutpie-low-rank"], cap=10, repeat_under=2.5)
+    with patch("nutpie.compile_pymc_model", cache(nutpie.compile_pymc_model)):  # it is not timed
+        runs = compare(model, ["sample", "nutpie", "nutpie-low-rank"], cap=10, repeat_under=2)
     ours = runs.query("sampler == 'sample'")
     speeds = runs.query("status != 'capped'").groupby("sampler")["sampling_ess_per_s"].median()
     return {
