@@ -13,13 +13,15 @@ from pymc_biwls.explanation import split_line
 from pymc_biwls.geometry.curvature import Curvature
 from pymc_biwls.geometry.mode import climb, dispersed_start, within_reach
 from pymc_biwls.geometry.whitening import Whitened
+from pymc_biwls.heartbeat import log
 from pymc_biwls.mcmc.batch import Batch
+from pymc_biwls.mcmc.closing import with_idle_repeats
 from pymc_biwls.mcmc.held import HeldWalk, Scheme
 from pymc_biwls.mcmc.hopping import HoppingWalk
 from pymc_biwls.mcmc.textbook import TextbookWalk
 from pymc_biwls.mcmc.warmup import Adaptation, WarmUp, is_brisk
 from pymc_biwls.native.routine import Halt
-from pymc_biwls.posterior import PointType, Posterior, Proposal, log
+from pymc_biwls.posterior import PointType, Posterior, Proposal
 
 _BATCH_WORK = 2e8  # about a twentieth of a second, so that progress stays prompt
 _BATCH_NUMBERS = 2**18
@@ -74,12 +76,17 @@ class Chain:
             mode = climb(self._curvature, walk.coordinates) if self.given else self._modes[present]
             self.walk.move_to(within_reach(walk.whitened, mode, walk.coordinates))
 
-    def warm_up(self, tune: int = 0) -> Iterator[Batch]:
-        """Adapt for as long as it takes, and yield the first `tune` of the draws that it makes."""
+    def warm_up(self, tune: int = 0, idle: float = 0) -> Iterator[Batch]:
+        """Adapt for as long as it takes, and yield the first `tune` of the draws that it makes.
+
+        `idle` is the work that each later draw may take while it would only wait to be recorded.
+        """
         for batch in self._adapt(tune):
             if tune > 0:
                 yield batch.part(slice(tune))
             tune -= batch.draws
+        if isinstance(walk := self.walk, HeldWalk):
+            walk.scheme = with_idle_repeats(self._density.layout, walk.scheme, idle)
 
     def _adapt(self, tune: int) -> Iterator[Batch]:
         self.trouble = None

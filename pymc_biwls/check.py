@@ -5,8 +5,10 @@ code that reads a model. Only differences between points count, and a check that
 not passed.
 """
 
+import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pytensor
@@ -35,21 +37,36 @@ _MODERATE = 30.0  # no transform of a value this small rounds to the edge of its
 _AS_IT_STANDS = CompileMode(linker="py", optimizer=None)
 
 
+def _one_at_a_time(function: Callable) -> Callable:
+    """A PyTensor function has storage of its own, and fits in other threads may share it."""
+    lock = threading.Lock()
+
+    def locked(*arguments: Any) -> Any:
+        with lock:
+            return function(*arguments)
+
+    return locked
+
+
 class Reference:
     """PyMC's log density at points of its own."""
 
     def __init__(self, graph: ModelGraph, likelihoods: Collection[str] = ()) -> None:
         self._terms, self._inputs = graph.untouched, list(graph.value_variables.values())
         self._likelihoods = set(likelihoods)
+        self._plain = graph.memory("reference", self._plain_function)
+
+    def _plain_function(self) -> Callable[[PointType], list[np.ndarray]]:
         terms = list(self._terms.values())
         if ops.Eigvalsh in map(operation, ancestors(terms)):  # CAR's, which takes seconds each time
             terms = with_constants_folded(terms)
-        self._plain = self._function(terms)
+        return self._function(terms)
 
     def _function(self, outputs: list[Variable]) -> Callable[[PointType], list[np.ndarray]]:
         modes = {"mode": _AS_IT_STANDS, "on_unused_input": "ignore"}
         function = pytensor.function(self._inputs, outputs, **modes)
 
+        @_one_at_a_time
         def at(point: PointType) -> list[np.ndarray]:
             nonlocal function
             arguments = [point[variable.name] for variable in self._inputs]

@@ -1,12 +1,14 @@
 """Evaluate graphs with PyTensor's Python linker, which needs no compiler."""
 
 import threading
+import zlib
 from collections.abc import Callable, Container, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
+import scipy.sparse as sp
 from pytensor.compile import SharedVariable
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply, Constant, Variable
@@ -21,6 +23,8 @@ from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce, Elemwise
 
 from pymc_biwls.compat import ops, stored_value
+
+_CHECKED_AT_ONCE = 2**20  # elements of a strided array, which are copied
 
 # The linker would loop over these in Python, at a hundred times NumPy's cost for each number.
 _WHOLE_ARRAY_FORMS: dict[type, Callable[..., Variable]] = {
@@ -156,6 +160,16 @@ def constant(variable: Variable) -> Any:
     return evaluate([variable])[0]
 
 
+def checksum(array: Any) -> int:
+    if sp.issparse(array):
+        return hash(tuple(map(checksum, (array.data, array.indices, array.indptr))))
+    total = 0
+    flags: Any = ["external_loop", "buffered", "zerosize_ok"]
+    for chunk in np.nditer(np.asarray(array), flags, buffersize=_CHECKED_AT_ONCE):
+        total = zlib.crc32(np.ascontiguousarray(chunk), total)
+    return total
+
+
 def perform(node: Apply, arguments: Sequence[Any]) -> Any:
     """The output of one plain node."""
     storage: list[list[Any]] = [[None]]
@@ -195,15 +209,14 @@ class BatchEvaluator:
 
 def _without_masks(outputs: Sequence[Variable]) -> list[Variable]:
     """Under a mask, as PyMC merges imputed values, PyTensor would update draw by draw."""
-    replaced: dict[Variable, Variable] = {}
-    for node in pending_nodes(outputs, replaced):
-        inputs = [replaced.get(x, x) for x in node.inputs]
+
+    def unmasked(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
         mask = inputs[-1] if isinstance(node.op, ops.AdvancedIncSubtensor) else None
         if isinstance(mask, Constant) and mask.dtype == "bool" and mask.ndim == 1:
-            replaced[node.out] = node.op(*inputs[:-1], pt.constant(np.flatnonzero(mask.data)))
-        elif inputs != node.inputs:
-            replaced.update(zip(node.outputs, copied(node, inputs), strict=True))
-    return [replaced.get(output, output) for output in outputs]
+            return [node.op(*inputs[:-1], pt.constant(np.flatnonzero(mask.data)))]
+        return node.outputs if inputs == node.inputs else copied(node, inputs)
+
+    return flattened(outputs, {}, unmasked)
 
 
 def _takes_an_extra_axis(variable: Variable) -> bool:

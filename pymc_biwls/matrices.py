@@ -61,6 +61,15 @@ def rows_scaled(matrix: Matrix, scales: np.ndarray) -> Matrix:
     return CSR((entries, matrix.indices.copy(), matrix.indptr), matrix.shape)
 
 
+def within_groups(matrix: Matrix, groups: np.ndarray) -> Matrix:
+    """With zeros between rows and columns of different groups."""
+    if isinstance(matrix, np.ndarray):
+        return matrix * (groups[:, None] == groups)
+    entries, rows, columns = _entries(matrix)
+    is_kept = groups[rows] == groups[columns]
+    return from_entries(entries[is_kept], rows[is_kept], columns[is_kept], matrix.shape)
+
+
 def _reversed(matrix: CSR) -> CSR:
     """With the rows, and the columns, from last to first."""
     places = matrix.shape[1] - 1 - matrix.indices[::-1], matrix.nnz - matrix.indptr[::-1]

@@ -1,9 +1,8 @@
 """A model made ready to sample."""
 
-import logging
 import os
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any, Literal, NamedTuple
@@ -24,11 +23,11 @@ from pymc_biwls.geometry.mode import Mode
 from pymc_biwls.geometry.rates import with_rates
 from pymc_biwls.geometry.search import find_modes, with_start
 from pymc_biwls.geometry.skew import with_warp
+from pymc_biwls.heartbeat import heartbeat
 from pymc_biwls.matrices import finite
 from pymc_biwls.recognize.data_watch import DataWatch
+from pymc_biwls.recognize.memory import memory_of
 from pymc_biwls.recognize.reader import Recognition, recognize
-
-log = logging.getLogger("pymc").getChild("biwls")
 
 Proposal = Literal["auto", "gamerman"]
 PointType = Mapping[str, np.ndarray]
@@ -66,28 +65,32 @@ class Posterior:
             raise ValueError(f"proposal must be 'auto' or 'gamerman', not {proposal!r}.")
         if accept is not None and not 0 < accept < 1:
             raise ValueError(f"target_accept must lie between 0 and 1, not {accept}.")
-        try:
-            self._prepare(model, None)
-        except InvalidDataError:
-            if options.spare_start is None:
-                raise
-            self._prepare(model, options.spare_start)
+        with heartbeat("reading the model") as begin:
+            try:
+                self._prepare(model, None, begin)
+            except InvalidDataError:
+                if options.spare_start is None:
+                    raise
+                self._prepare(model, options.spare_start, begin)
 
     @pytensor.config.change_flags(traceback__limit=0)  # a stack for each new variable is slow
-    def _prepare(self, model: Model, start: PointType | None) -> None:
+    def _prepare(self, model: Model, start: PointType | None, begin: Callable[[str], None]) -> None:
         names, with_effects = self.options.names, self.options.proposal == "auto"
         with one_blas_thread():
-            recognition = recognize(model, names, with_effects, start)
+            recognition = recognize(model, names, with_effects, start, memory=memory_of(model))
         self._adopt(recognition)
         point = self.initial_point
         with refusing(f"prepare the log density of {quoted(self.coordinates.blocks)}"):
             self.layout = lay_out(recognition.regression, with_effects)
             with one_blas_thread(), ThreadPoolExecutor(os.cpu_count()) as helpers:
                 density = Density(self.layout, self.coordinates.given_values(point), helpers)
+                begin("searching for the modes")
                 began = time.perf_counter()
                 self.modes = self._search(curvature := Curvature(density), point)
                 self.search_seconds = time.perf_counter() - began
+                begin("checking its log density against the model's")
                 check(self.graph, self.coordinates, density, self.modes, self._starts(point))
+                begin("fitting its proposal around the modes")
                 began = time.perf_counter()
                 self._split_tall_data(density)
                 if with_effects and not self.coordinates.given:

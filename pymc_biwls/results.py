@@ -15,8 +15,10 @@ from xarray import DataTree
 from pymc_biwls.compat import DataTreeConverter, get_default_varnames, ops
 from pymc_biwls.errors import quoted
 from pymc_biwls.evaluation import BatchEvaluator, operation
+from pymc_biwls.heartbeat import log
 from pymc_biwls.mcmc.batch import STATISTICS, Batch
-from pymc_biwls.posterior import Posterior, log
+from pymc_biwls.posterior import Posterior
+from pymc_biwls.recognize.model_graph import ModelGraph
 
 # Arrays that stay in cache, but with enough draws for a matrix product to pay, while memory allows
 _BATCH_NUMBERS, _LEAST_DRAWS, _MOST_NUMBERS = 2**16, 16, 2**21
@@ -63,7 +65,8 @@ class Results:
         self._densities = {x: settings.pop(x, False) for x in ("log_likelihood", "log_prior")}
         self._converter = DataTreeConverter(prior={}, model=self._model, **settings)
         self._first = tune if discards_tuning else 0
-        variables = _recorded_variables(self._model, var_names)
+        key = "recorded", None if var_names is None else tuple(var_names)
+        variables = posterior.graph.memory(key, lambda: _recorded_variables(self._model, var_names))
         with_transformed = self._converter.include_transformed
         names = get_default_varnames([x.name for x in variables], with_transformed)
         if by_row := posterior.unrecorded.intersection(var_names or ()):
@@ -100,11 +103,9 @@ class Results:
 
     def _computer(self, variables: list[Variable], is_derived: bool) -> Callable[[list], dict]:
         """Many draws at a time or, where PyTensor cannot do that, just as `pm.sample` does it."""
-        batched = None
-        with suppress(Exception):
-            inputs, outputs = self._source.graph.as_tensors(variables)
-            if variables and ops.Scan not in map(operation, ancestors(outputs)):  # slow in Python
-                batched = BatchEvaluator(inputs, [], outputs, stabilise=is_derived)
+        graph = self._source.graph
+        key = *variables, *(value.type for value in graph.values.values())
+        batched = graph.memory(key, lambda: _batched(graph, variables, is_derived))
 
         def compute(chains: list[np.ndarray]) -> dict[str, np.ndarray]:
             if batched:
@@ -176,6 +177,14 @@ class Results:
     def _recorded(self, data: Any) -> Any:
         names = [name for name in data or () if name not in self._source.unrecorded]
         return data[names] if names else None
+
+
+def _batched(graph: ModelGraph, variables: list[Variable], is_derived: bool) -> Callable | None:
+    with suppress(Exception):
+        inputs, outputs = graph.as_tensors(variables)
+        if variables and ops.Scan not in map(operation, ancestors(outputs)):  # slow in Python
+            return BatchEvaluator(inputs, [], outputs, stabilise=is_derived)
+    return None
 
 
 def _recorded_variables(model: pm.Model, var_names: Sequence[str] | None) -> list[Variable]:

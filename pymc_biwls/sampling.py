@@ -10,16 +10,18 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
-from rich.progress import MofNCompleteColumn, Progress
+from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from xarray import DataTree
 
 from pymc_biwls import compat
 from pymc_biwls.bambi_models import is_bambi, is_from_bambi, pymc_model, recorded_names
 from pymc_biwls.chain import Chain, common_warm_up, stuck_message
 from pymc_biwls.errors import quoted
+from pymc_biwls.heartbeat import log
 from pymc_biwls.native.routine import Halt
-from pymc_biwls.posterior import Options, PointType, Posterior, Proposal, log, one_blas_thread
+from pymc_biwls.posterior import Options, PointType, Posterior, Proposal, one_blas_thread
 from pymc_biwls.results import ChainRecord, Results, keeping_the_draws
+from pymc_biwls.shortlist import with_least_settled
 from pymc_biwls.step import BIWLSMetropolis
 
 Beginning = tuple[PointType, np.random.Generator]
@@ -141,7 +143,8 @@ def sample(
                     log.warning(message)
             if compute_convergence_checks:
                 with keeping_the_draws("check their convergence"):
-                    findings = compat.run_convergence_checks(idata, model)
+                    shortlist = with_least_settled(idata, [x.name for x in model.free_RVs])
+                    findings = compat.run_convergence_checks(shortlist, model)
                     compat.log_warnings([] if quiet else findings)
     if bambi_model is not None:
         with keeping_the_draws("give them Bambi's form, so the intercept is still centred"):
@@ -150,7 +153,7 @@ def sample(
 
 
 def _beginnings(posterior: Posterior, starts: Any, seed: Any, chains: int) -> Iterator[Beginning]:
-    """With the same use of the seed as in pm.sample, so that the interfaces give the same draws."""
+    """With the same use of the seed as in pm.sample, so that the interfaces start alike."""
     for number, rng in enumerate(compat.get_random_generator(seed).spawn(chains)):
         own_seed = rng.integers(2**30)
         yield starts[number](own_seed) if starts else posterior.initial_point, rng
@@ -177,13 +180,13 @@ def _run_chains(
 ) -> None:
     """Fill `records`, or as much of them as Ctrl-C allows."""
     halt, troubles = Halt(), set()
-    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    columns = *Progress.get_default_columns(), MofNCompleteColumn(), TimeElapsedColumn()
     progress = Progress(*columns, disable=not shows_progress)
     pool, helpers = ThreadPoolExecutor(cores), ThreadPoolExecutor(cores)
 
     def run_chain(number: int) -> None:
         record = records[number]
-        task = progress.add_task(f"Chain {number}", total=record.total)
+        task = progress.add_task(f"Chain {number}, warming up", total=record.total)
         spare = helpers if cores >= 2 * len(records) else None
         chain = Chain(posterior.for_chain(number), *beginnings[number], spare, halt)
         chain.disperse()
@@ -191,6 +194,7 @@ def _run_chains(
             record.add(batch)
             progress.update(task, completed=record.made)
         troubles.add(chain.trouble)
+        progress.update(task, description=f"Chain {number}")
         while record.made < record.total:
             record.add(chain.draw(record.total - record.made))
             progress.update(task, completed=record.made)

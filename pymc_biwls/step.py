@@ -16,11 +16,13 @@ from rich.table import Column
 from pymc_biwls import compat
 from pymc_biwls.bambi_models import pymc_model
 from pymc_biwls.chain import Chain, stuck_message
+from pymc_biwls.heartbeat import log
 from pymc_biwls.mcmc.batch import STATISTICS, Batch
-from pymc_biwls.posterior import Options, PointType, Posterior, Proposal, log, one_blas_thread
+from pymc_biwls.posterior import Options, PointType, Posterior, Proposal, one_blas_thread
 
 Draw = tuple[dict[str, np.ndarray], dict[str, Any]]
 
+IDLE_WORK = 2e5  # a third of what pm.sample takes to pass a draw on and record it
 _LEAST_BETWEEN_WARM_UPS = 25  # tuning draws, in which the other steps move
 
 
@@ -215,6 +217,10 @@ class BIWLSMetropolis(compat.BlockedStep):
             )
         return point, [stats]
 
+    @property
+    def _idle_work(self) -> float:
+        return IDLE_WORK if self._progress.draws else 0
+
     @staticmethod
     def _fingerprint(point: PointType) -> list[bytes]:
         return [np.asarray(value).tobytes() for value in point.values()]
@@ -229,7 +235,7 @@ class BIWLSMetropolis(compat.BlockedStep):
             chain = Chain(self.posterior, point, self.rng)
             chain.disperse()
             is_seen = is_at_mode and not chain.given
-            for batch in chain.warm_up(progress.tune * is_seen):
+            for batch in chain.warm_up(progress.tune * is_seen, self._idle_work):
                 self._queue(chain, batch)
             if not is_at_mode:
                 if not np.isfinite(chain.move_to(point)):
@@ -253,7 +259,7 @@ class BIWLSMetropolis(compat.BlockedStep):
             progress.next_warm_up = max(progress.calls + _LEAST_BETWEEN_WARM_UPS, latest)
             with one_blas_thread():
                 chain.approach()
-                deque(chain.warm_up(), maxlen=0)
+                deque(chain.warm_up(0, self._idle_work), maxlen=0)
             progress.trouble = chain.trouble
 
     def _queue(self, chain: Chain, batch: Batch) -> None:

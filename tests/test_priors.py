@@ -5,6 +5,7 @@ import pymc as pm
 import pytensor.tensor as pt
 import pytest
 
+from pymc_biwls.native import routine
 from pymc_biwls.recognize.reader import recognize
 from tests.checks import assert_read_exactly, families, logistic_data, through_sample
 
@@ -126,3 +127,17 @@ def test_effects(name):
     count += structure.fields is not None  # the intercept joins a field's factor
     assert abs(len(structure.effects.coordinate) - count) <= (name == "a group with no rows")
     assert through_sample(model, 300).sample_stats["accepted"].mean() > 0.7
+
+
+def test_another_interpolated_prior_compiles_nothing():
+    def model(points):
+        x = np.linspace(-3, 4, points)
+        with pm.Model() as model:
+            b = pm.Interpolated("b", x, np.exp(-abs(x - 0.5)), shape=2)
+            pm.Bernoulli("y", logit_p=np.array([[1, 0], [1, 1], [0, 2]]) @ b, observed=[1, 0, 1])
+        return model
+
+    assert_read_exactly(model(50))
+    loaded = len(routine._loaded)
+    assert_read_exactly(model(60))
+    assert len(routine._loaded) == loaded

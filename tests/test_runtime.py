@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import arviz_stats
@@ -185,3 +186,17 @@ def test_each_chain_adapts_to_a_wall_by_itself():
         pm.Potential("wall", pt.switch(mean > 0, 0, -np.inf))
     first, second = warmed_up(model, 1)
     assert first.scheme.is_walled and first.whitened.metric.offset != second.whitened.metric.offset
+
+
+def test_a_long_set_up_says_what_it_is_doing(monkeypatch, caplog):
+    def slow_check(*arguments):
+        deadline = time.monotonic() + 60
+        while "is checking its log density" not in caplog.text and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+    monkeypatch.setattr("pymc_biwls.heartbeat._FIRST_WAIT", 0.01)
+    monkeypatch.setattr("pymc_biwls.heartbeat._GROWTH", 1)
+    monkeypatch.setattr("pymc_biwls.posterior.check", slow_check)
+    with caplog.at_level("INFO", "pymc"):
+        BIWLSMetropolis(model=logistic_model(*logistic_data()))
+    assert "is checking its log density" in caplog.text

@@ -10,8 +10,11 @@ import pytensor.sparse
 import pytest
 import scipy.sparse
 import xarray as xr
+from arviz_base import from_dict
 
+from pymc_biwls.compat import run_convergence_checks
 from pymc_biwls.results import ChainRecord
+from pymc_biwls.shortlist import with_least_settled
 from tests.checks import logistic_data, logistic_model, through_pm_sample, through_sample
 
 X, Y = logistic_data()
@@ -39,7 +42,8 @@ def labelled_model():
     ],
 )
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-def test_returns_the_same_tree_as_pm_sample(options):
+def test_returns_the_same_tree_as_pm_sample(options, monkeypatch):
+    monkeypatch.setattr("pymc_biwls.step.IDLE_WORK", 0)  # so that the draws too are the same
     model = labelled_model()
     ours, theirs = (fit(model, 50, **options) for fit in (through_sample, through_pm_sample))
     assert set(ours.children) == set(theirs.children)
@@ -95,3 +99,26 @@ def test_ctrl_c_in_pm_sample_leaves_no_worker():
 def test_bad_arguments(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         through_sample(logistic_model(X, Y), **options)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "warning"),
+    [
+        (lambda x: x, None),
+        (lambda x: x + [[0], [0.6]], "rhat"),
+        (lambda x: x * [[1], [2.5]], "rhat"),
+        (lambda x: x * [[1], [0]], "rhat"),
+        (lambda x: np.repeat(x[:, :50], 20, axis=1) ** 3, "effective sample size"),
+    ],
+    ids=["sound", "shifted", "wider", "frozen", "slow"],
+)
+def test_the_convergence_checks_see_one_bad_parameter_among_thousands(spoil, warning):
+    draws = np.random.default_rng(0).standard_normal((2, 1000, 40, 50))
+    draws[..., 31, 7] = spoil(draws[..., 31, 7])
+    with pm.Model() as model:
+        pm.Normal("a"), pm.Normal("b", shape=(40, 50))
+    stats = {"diverging": np.zeros((2, 1000), dtype=bool)}
+    idata = from_dict({"posterior": {"a": draws[..., 0, 0], "b": draws}, "sample_stats": stats})
+    found = run_convergence_checks(with_least_settled(idata, ["a", "b"]), model)
+    messages = [x.message for x in found if x.kind.name == "CONVERGENCE"]
+    assert any(warning in x for x in messages) if warning else not messages

@@ -14,9 +14,11 @@ from scipy.stats import norm
 
 from pymc_biwls import BIWLSMetropolis, UnsupportedModelError, explain
 from pymc_biwls.benchmark.regressions import REGRESSIONS
+from pymc_biwls.mcmc.batch import mobility
 from pymc_biwls.native import routine
 from tests.checks import (
     QUIET,
+    Z_LIMIT,
     assert_distribution,
     assert_same_posterior,
     exact_summary,
@@ -48,15 +50,23 @@ def test_stats_prediction_and_loo():
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_one_seed_gives_the_same_draws_everywhere(method):
-    with logistic_model(X, Y) as model:
+    with logistic_model(X, Y):
         step = BIWLSMetropolis()
         options = {"step": step, "tune": 30, "chains": 2, "random_seed": 7, **QUIET}
         first, again = (pm.sample(100, cores=1, **options).posterior["beta"] for _ in range(2))
         in_workers = pm.sample(100, cores=2, mp_ctx=method, **options).posterior["beta"]
-    compiled = through_sample(model, 100, tune=30, random_seed=7).posterior["beta"]
-    for draws in (again, in_workers, compiled):
+    for draws in (again, in_workers):
         np.testing.assert_array_equal(draws, first)
     assert not np.isin(first[0], first[1]).any()
+
+
+def test_pm_sample_gets_independent_draws_where_they_are_cheap():
+    with logistic_model(*logistic_data(rows=40)):
+        idata = pm.sample(4000, step=BIWLSMetropolis(), chains=1, random_seed=1, **QUIET)
+    draws = idata.posterior["beta"].values[0]
+    assert not (draws[1:] == draws[:-1]).any()
+    for x in (draws, abs(draws - draws.mean(axis=0))):
+        assert abs(1 - mobility(x)).max() < Z_LIMIT / len(x) ** 0.5
 
 
 @pytest.mark.parametrize("cores", [1, 2])

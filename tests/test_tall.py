@@ -251,7 +251,8 @@ def plain_model(X=None):
     return model
 
 
-def test_the_interfaces_agree_and_the_log_names_the_test(caplog):
+def test_the_interfaces_agree_and_the_log_names_the_test(caplog, monkeypatch):
+    monkeypatch.setattr("pymc_biwls.step.IDLE_WORK", 0)
     with caplog.at_level(logging.INFO, "pymc"):
         BIWLSMetropolis(model=(model := plain_model()))
     assert "40,000 distinct rows of y" in caplog.text and "reads a random few" in caplog.text

@@ -262,3 +262,11 @@ def test_design_larger_than_memory():
         pm.Potential("y", -pm.math.softplus(data @ pm.Normal("beta", shape=5000)))
     with pytest.raises(UnsupportedModelError, match="needs 2,000.0 GB"):
         BIWLSMetropolis(model=model)
+
+
+@pytest.mark.parametrize("shift", [5, 500])
+def test_a_straight_potential_leaves_the_width_to_the_data(shift):
+    with pm.Model() as model:
+        pm.Normal("y", b := pm.Flat("b"), observed=np.zeros(30))
+        pm.Potential("tilt", 30 * shift * b)
+    assert_distribution(through_sample(model).posterior["b"], shift, 30**-0.5, least_ess=0.4)

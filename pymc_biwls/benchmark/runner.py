@@ -23,6 +23,7 @@ from pymc_biwls.benchmark.samplers import (
     Settings,
 )
 from pymc_biwls.posterior import one_blas_thread
+from pymc_biwls.recognize.memory import forget
 
 DEFAULT_SAMPLERS = tuple(name for name in SAMPLERS if name not in ("numpyro-dense", "polya-gamma"))
 CONVERGED_BELOW = 1.05
@@ -132,6 +133,7 @@ def _runs(
 
 def run_once(name: str, model: pm.Model, settings: Settings, seed: int) -> Outcome:
     """Under the same limit for every sampler: one BLAS thread to a chain."""
+    forget(model)  # each run is timed as a first fit
     with silence(), one_blas_thread():
         return SAMPLERS[name](model, settings, seed)
 

@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,9 +25,10 @@ from pymc_biwls.geometry.bounded_rows import Region, expanded, light_rows, movin
 from pymc_biwls.geometry.curvature import Curvature
 from pymc_biwls.geometry.mode import Mode, climb
 from pymc_biwls.geometry.whitening import Whitening
+from pymc_biwls.heartbeat import log
 from pymc_biwls.matrices import dense
 from pymc_biwls.mcmc.closing import MOST_REPEATS
-from pymc_biwls.posterior import Options, Posterior, log, one_blas_thread
+from pymc_biwls.posterior import Options, Posterior, one_blas_thread
 from pymc_biwls.regression import Likelihood
 
 _FIRST_ROWS = 10_000  # on which a model is judged before any pass
@@ -63,11 +64,12 @@ class ChunkedPosterior(Posterior):
         super().__init__(model, options)
         self.pieces.shows_progress = False  # the chains have their own
 
-    def _prepare(self, model: Model, start: Any) -> None:
+    def _prepare(self, model: Model, start: Any, begin: Callable[[str], None]) -> None:
         began, first = time.perf_counter(), self.pieces.first_rows(_FIRST_ROWS)
         with one_blas_thread():
             reader = Reader.of(model, first)
             _check_suitable(reader, Piece(0, first))
+            begin("drawing a pilot sample of the rows")
             pilot = draw_pilot(self.pieces, reader)
             _check_suitable(reader, anchors := witnesses(pilot, reader))
             self._passes = Passes(self.pieces, reader := reader.anchored_by(anchors))
@@ -84,6 +86,7 @@ class ChunkedPosterior(Posterior):
                     f"The posterior has {len(self.modes)} modes, and the bounds that data= needs "
                     f"hold around one. Choose priors that single it out, or: {_HOLD_THEM}"
                 )
+            begin("bounding the rows")
             self._settle(density, list(likelihoods))
         self._leave_out_rows(model, first, {x.name for x in likelihoods.values()})
         self.search_seconds = time.perf_counter() - began

@@ -3,7 +3,8 @@
 # ruff: noqa: F401, I001
 # fmt: off
 from pytensor.sparse.math import Dot as SparseDot
-from pymc.distributions.custom import CustomDistRV
+from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
+from pymc.distributions.dist_math import SplineWrapper
 from pymc.distributions.distribution import DiracDeltaRV
 from pymc.distributions.mixture import MixtureRV
 from pymc.distributions.mixture import _HurdleRV as HurdleRV
@@ -50,6 +51,7 @@ from pytensor.tensor.subtensor import (
 )
 from pytensor.xtensor.basic import XTensorFromTensor
 from pytensor.xtensor.vectorization import XRV
+CUSTOM = CustomDistRV, CustomSymbolicDistRV
 NO_OPS = {ViewOp, DisconnectedGrad, Identity, DeepCopyOp, SpecifyShape, SpecifyAssumptions}
 COMPOUNDS = {Einsum, Pad, AllocDiag, KroneckerProduct, JoinDims, SplitDims}
 GATHERS = {

@@ -90,7 +90,7 @@ class Density:
 
         Tall data are cut into shards by their size alone, so threads never change a result.
         """
-        design, weights = part.design, room_for_weights(part.design)
+        design, weights = part.design, room_for_weights(part.family, part.design)
         count = min(max(design.work // _SHARD_WORK, 1), _MAX_SHARDS, design.blocks)
         sums = np.zeros((count, 1 + design.columns + LINE))
         edges = np.linspace(0, design.blocks, count + 1).astype(int)

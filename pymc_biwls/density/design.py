@@ -11,7 +11,15 @@ import scipy.sparse as sp
 from pymc_biwls.compat.csr import CSR
 from pymc_biwls.density.columns import BLOCK, CHUNK, BorrowedColumns, Rows, StoredColumns
 from pymc_biwls.families.expansion import weight_pairs
-from pymc_biwls.matrices import Matrix, compact, from_entries, is_small, symmetric
+from pymc_biwls.matrices import (
+    Matrix,
+    compact,
+    from_entries,
+    is_small,
+    rows_scaled,
+    symmetric,
+    within_groups,
+)
 from pymc_biwls.regression import Predictor
 from pymc_biwls.sparse_cholesky import Sparse, for_routines
 
@@ -189,12 +197,15 @@ class Design:
     def gram(self, weights: np.ndarray, each: Callable = map) -> Matrix:
         """A'WA over the columns, for `weights` of shape (blocks, pairs of predictors, BLOCK).
 
+        A softmax may give one weight for each predictor, as `many_classes.py` describes.
         A borrowed design is stored a chunk at a time, by a function like `map`.
         """
         if self.is_borrowed:
             weighted = StoredColumns(weights)
             return sum(each(lambda x: self.part(x).gram(weighted.take(x).blocks), self.chunks()))
         count, has_sparse = len(self.sparse), self.columns > self.dense.count
+        if weights.shape[1] == count > 1:
+            return self._softmax_gram(weights)
         if has_sparse and self._has_few_pairs:
             columns = self._all_by_row
             return compact(columns.T @ (self._by_row_weights(weights) @ columns))
@@ -213,6 +224,26 @@ class Design:
                 blocks[count, k] = own @ self.dense.matrix(self._span(k))[:, : self.rows].T
             blocks[count, count] = compact(weighted @ columns)
         return symmetric(blocks, [*self.dense_start, self.columns])
+
+    def _softmax_gram(self, weights: np.ndarray) -> Matrix:
+        sizes = [*np.diff(self.dense_start), *np.diff(self.sparse_start)]
+        owners = np.repeat(np.arange(len(sizes)) % len(self.sparse), sizes)
+        totals = np.maximum(weights.sum(axis=1, keepdims=True), 1e-300)
+        own, shared = (self._scaled_gram(x) for x in (np.sqrt(weights), weights / np.sqrt(totals)))
+        return within_groups(own, owners) - shared
+
+    def _scaled_gram(self, scales: np.ndarray) -> Matrix:
+        """Of all the columns side by side, each times its predictor's `scales`."""
+        owners = np.arange(len(self.sparse)).repeat(np.diff(self.dense_start))
+        dense = StoredColumns(self.dense.blocks * scales[:, owners]).matrix()[:, : self.rows]
+        blocks: dict[tuple[int, int], Matrix] = {(0, 0): dense @ dense.T}
+        if self.columns > self.dense.count:
+            by_row = StoredColumns(scales).matrix()[:, : self.rows].T.ravel()
+            scaled = rows_scaled(self._sparse_by_row, by_row)
+            starts = scaled.indptr[:: len(self.sparse)].copy()
+            sparse = CSR((scaled.data, scaled.indices, starts), (self.rows, scaled.shape[1]))
+            blocks |= {(1, 0): sparse.T @ dense.T, (1, 1): compact(sparse.T @ sparse)}
+        return symmetric(blocks, [0, self.dense.count, self.columns])
 
     def _small_gram(self, weights: np.ndarray) -> np.ndarray:
         """With one product for each predictor, where one for each pair would be mostly overhead."""

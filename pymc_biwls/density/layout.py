@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import scipy.sparse as sp
 
+from pymc_biwls.density import many_classes
 from pymc_biwls.density.design import Design
 from pymc_biwls.density.field_layout import FieldLayout, lay_out_fields
 from pymc_biwls.density.least_squares import compressed
@@ -74,6 +75,10 @@ class Part(NamedTuple):
     @property
     def work(self) -> int:
         return self.design.work + bool(self.light) * self.design.columns**2
+
+    @property
+    def is_looped(self) -> bool:
+        return many_classes.is_looped(self.family, len(self.design.is_shared))
 
     def stored(self) -> Part:
         if self.design.is_borrowed:
@@ -151,6 +156,7 @@ def lay_out(
         dense += (own := [x.dense_multipliers for x in predictors])
         order += [*own, *(x.sparse_multipliers for x in predictors)]
     is_plain = with_effects and not (structure.fields or len(structure.effects.link_source))
+    is_plain &= not any(part.is_looped for part in parts)
     rows = sum(part.design.rows for part in parts)
     has_few_rows = is_plain and is_wide(rows, sum(part.design.dense.count for part in parts))
     if with_effects and not is_small(len(structure.head), len(structure.head)):

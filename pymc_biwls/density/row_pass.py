@@ -11,6 +11,7 @@ from pytensor.graph.basic import Variable
 
 from pymc_biwls.compat import define
 from pymc_biwls.density import design as design_module
+from pymc_biwls.density import many_classes
 from pymc_biwls.density.columns import BLOCK, aligned_zeros, load_blocks
 from pymc_biwls.density.design import Design, SparseEntries
 from pymc_biwls.families import SOURCE_FILES
@@ -70,13 +71,15 @@ def bind_pass(
     return found
 
 
-def room_for_weights(design: Design) -> np.ndarray:
-    return np.zeros((design.blocks, len(weight_pairs(len(design.is_shared))), BLOCK))
+def room_for_weights(family: Family, design: Design) -> np.ndarray:
+    count = len(design.is_shared)
+    count = count if many_classes.is_looped(family, count) else len(weight_pairs(count))
+    return np.zeros((design.blocks, count, BLOCK))
 
 
 def log_density(family: Family, design: Design, multipliers: np.ndarray) -> float:
     """Of all the rows, in a pass of their own."""
-    sums, weights = np.zeros(1 + design.columns), room_for_weights(design)
+    sums, weights = np.zeros(1 + design.columns), room_for_weights(family, design)
     bind_pass(family, design, range(design.blocks), multipliers.copy(), sums, weights)()
     return sums[0]
 
@@ -84,7 +87,9 @@ def log_density(family: Family, design: Design, multipliers: np.ndarray) -> floa
 def code_key(family: Family, design: Design) -> str:
     """For the cache of routines that are built from a family's graphs."""
     counts = len(design.is_shared), design.outcomes.count - 1
-    digest = routine.source_digest(__file__, design_module.__file__, *SOURCE_FILES)
+    digest = routine.source_digest(
+        __file__, design_module.__file__, many_classes.__file__, *SOURCE_FILES
+    )
     return f"{family.name} {family.link} {_family_key(family, *counts)} {counts} {BLOCK} {digest}"
 
 
@@ -119,8 +124,8 @@ def row_loop(
     return loop(define(source, "rows", code.names), may_allocate=True)  # PyTensor's own might
 
 
-def _build(family: Family, is_shared: tuple[bool, ...], outcome_count: int) -> Callable:
-    # `work` holds a block of each predictor, of each score, of the log density and of its factor.
+def _row_loops(family: Family, is_shared: tuple[bool, ...], outcome_count: int) -> tuple:
+    """For the scores, for the log density too, and for the weights; and if there is a factor."""
     predictors = len(is_shared)
     etas = [pt.dscalar() for _ in is_shared]
     count, *outcomes = data = [pt.dscalar() for _ in range(1 + outcome_count)]
@@ -143,6 +148,17 @@ def _build(family: Family, is_shared: tuple[bool, ...], outcome_count: int) -> C
     gradient_rows = row_loop(inputs, shared, score_stores)
     value_rows = row_loop(inputs, shared, score_stores | value_stores)
     weight_rows = row_loop(inputs, shared, stores("weights[{} + i] +=", weights))
+    return gradient_rows, value_rows, weight_rows, has_factor
+
+
+def _build(family: Family, is_shared: tuple[bool, ...], outcome_count: int) -> Callable:
+    # `work` holds a block of each predictor, of each score, of the log density and of its factor.
+    predictors = len(is_shared)
+    gradient_rows, value_rows, weight_rows, has_factor = (
+        (*many_classes.ROW_LOOPS, False)
+        if many_classes.is_looped(family, predictors)
+        else _row_loops(family, is_shared, outcome_count)
+    )
 
     @loop
     def run(

@@ -14,6 +14,9 @@ from pymc_biwls.families.envelope import LARGEST_SKEW, Envelope, Span
 from pymc_biwls.families.latent import LATENTS, Latent
 from pymc_biwls.families.special import LINKS, Tails
 
+MOST_UNROLLED, MOST_BOUNDED = 4, 12
+"""Classes whose rows, and whose bounds, are compiled as graphs, which grow as their square."""
+
 
 def softmax_row(*arguments: Variable) -> Row:
     """Takes one predictor for each class, then the count of each class."""

@@ -66,12 +66,16 @@ class Curvature:
             return precision
         members = self.structure.head[active]
         slope = self.density.other_gradient(coordinates)[members]
-        known = zip(members, data_precision[active] + precision.diagonal()[active], strict=True)
-        secants = np.array([self._secant_over_one_sd(coordinates, *x)[members] for x in known])
+        known = data_precision[active] + precision.diagonal()[active]
+        pairs = zip(members, known, strict=True)
+        secants = np.array([self._secant_over_one_sd(coordinates, *x)[members] for x in pairs])
         secants = (secants + secants.T) / 2
         own = np.abs(secants.diagonal())
-        # Where the term is straight, its squared slope tells the scale.
-        missing = np.where(own > 1e-6 * slope**2, 0, np.minimum(slope**2, 1e12))
+        # Where all is straight, the squared slope tells the scale, as far as nothing balances it.
+        missing = np.where(own + known > 1e-6 * slope**2, 0, np.minimum(slope**2, 1e12))
+        if missing.any():
+            total = self.density.at(coordinates)[1][members]
+            missing = np.fmin(np.sqrt(missing), abs(total)) ** 2
         if np.count_nonzero(secants) > np.count_nonzero(own):
             scale = np.sqrt(np.where(own > 0, own, 1.0))
             values, vectors = np.linalg.eigh(secants / scale / scale[:, None])

@@ -45,7 +45,9 @@ def fit_guide(density: Density, metric: Metric, draws: np.ndarray, fineness: flo
     part, whole = parts[number], parts[number].design
     least = density.work - whole.work + whole.columns**2 + _OVERHEAD  # in a sub-step
     plain = fineness * density.work
-    if plain < max(_WORTHWHILE, 2 * _LEAST_GAIN * (fineness * least + density.work)):
+    if part.is_looped or plain < max(
+        _WORTHWHILE, 2 * _LEAST_GAIN * (fineness * least + density.work)
+    ):
         return None
     # Draws seldom touch the steep sides that hold them in. The metric's Gaussian passes through.
     probes = np.random.default_rng(0).standard_normal((_PROBES, draws.shape[1]))

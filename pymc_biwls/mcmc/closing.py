@@ -8,6 +8,7 @@ from pymc_biwls.mcmc.batch import Batch, largest_noise, mobility
 from pymc_biwls.mcmc.held import MAX_SUBSTEPS, Scheme
 
 _CHEAP = 30_000  # a sub-step of that work costs less than a record does
+_SUBSTEP_OVERHEAD = 4000  # work, which only the smallest models notice
 _SKEWED = 2.6  # the fineness from which a posterior has slow tails that a short window misses
 _CORRELATION, _CHEAP_CORRELATION = 0.25, 0.15  # from draw to draw, that repeats bring it down to
 MOST_REPEATS = 4
@@ -15,11 +16,17 @@ ROAMING = 1.2  # turns, which a scale needs if it roams beyond its metric, and n
 _LOOSE = 1 / 8  # the sd of a log scale whose variance lies within four sds of zero
 _COSTLY = 3e6  # work in a transition from which more draws serve as well as more repeats
 _STAYS = 0.04  # the share of draws that may repeat the last, where a test of rows rejects
+_CREEPING = 0.15  # a mobility that is far below any noise, even in the shortest window
 _UNFIT = 0.9  # a correlation that leaves one effective draw in twenty
 
 
 def is_cheap(layout: Layout) -> bool:
     return Scheme().work(layout) < _CHEAP
+
+
+def is_stalled(layout: Layout, draws: Batch) -> bool:
+    """Whether a coordinate crept, as under too narrow a metric, which acceptance hides."""
+    return bool(mobility(draws.coordinates[:, layout.structure.head]).min(initial=1) < _CREEPING)
 
 
 def may_run_further(scheme: Scheme, draws: Batch) -> bool:
@@ -67,6 +74,13 @@ def with_spare_repeats(layout: Layout, scheme: Scheme, draws: Batch) -> Scheme:
     rejected = 1 - draws.statistic("accept").mean() if layout.test_work else 0
     free = (2 + (scheme.fineness > _SKEWED)) * (scheme.work(layout) < _CHEAP)
     return scheme._replace(repeats=_repeats_for(rejected, _STAYS, max(scheme.repeats, free)))
+
+
+def with_idle_repeats(layout: Layout, scheme: Scheme, idle: float) -> Scheme:
+    """As many as fit into some `idle` work for each draw, until the draws are independent."""
+    most = MOST_REPEATS + scheme.repeats
+    fitting = idle // (scheme.work(layout) + _SUBSTEP_OVERHEAD * scheme.substeps)
+    return scheme._replace(repeats=int(max(scheme.repeats, min(fitting, most))))
 
 
 def laggard(layout: Layout, metric: Metric, scheme: Scheme, draws: Batch) -> int | None:

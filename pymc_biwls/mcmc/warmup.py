@@ -91,7 +91,8 @@ class WarmUp(NamedTuple):
         state = state._replace(done=state.done + draws.draws, batches=(), rejections=0, exposure=0)
         if state.is_closing:
             return self._closed(state, draws)
-        state = self._with_next_window(self._refitted(*self._rewarped(state, draws)))
+        is_stalled = closing.is_stalled(self._layout, draws)
+        state = self._with_next_window(self._refitted(*self._rewarped(state, draws)), is_stalled)
         if state.window:
             return self._with_guide(state, draws)
         return state._replace(scheme=closing.with_spare_repeats(self._layout, state.scheme, draws))
@@ -194,11 +195,11 @@ class WarmUp(NamedTuple):
         scheme = scheme._replace(leaps=leaps)
         return state._replace(metric=metric, scheme=scheme, earlier=(own,))
 
-    def _with_next_window(self, state: Adaptation) -> Adaptation:
+    def _with_next_window(self, state: Adaptation, is_stalled: bool) -> Adaptation:
         needed = _DRAWS_PER_SUBSTEP * (state.scheme.substeps - 0.5)
         needed = min(needed + _DRAWS_FOR_SCALES * self.curvature.structure.has_scales, _USUAL_MOST)
         is_hard = _is_hard(state.scheme)
-        is_short = is_hard or state.done < max(needed, self.at_least / 2)
+        is_short = is_hard or is_stalled or state.done < max(needed, self.at_least / 2)
         is_hasty = closing.is_cheap(self._layout) and state.scheme.fineness < _HASTY_BELOW
         growth, parts = _HASTY_PACE if is_hasty and not is_hard else _PACE
         if is_short and state.window < _LONGEST_WINDOW:

@@ -168,6 +168,10 @@ class Routine:
         (_PROTOTYPE if work > _BRIEF else _PROTOTYPE_WITH_GIL)(self._address)(self.handle, order)
 
 
+def is_loading() -> bool:
+    return _loading.locked()
+
+
 def _tabulate(arguments: Sequence[Any], kind: list, table: list[int]) -> None:
     """Add each array's type to `kind`, and its address and shape to `table`."""
     for argument in arguments:

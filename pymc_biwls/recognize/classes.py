@@ -1,6 +1,7 @@
 """Read the class probabilities of a Categorical or Multinomial: a softmax, or a cumulative link."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import accumulate, product
 
 import numpy as np
@@ -12,7 +13,7 @@ from pytensor.graph.traversal import ancestors
 from pymc_biwls.compat import ops
 from pymc_biwls.evaluation import operation
 from pymc_biwls.families.base import Family
-from pymc_biwls.families.categorical import ORDINAL, SOFTMAX
+from pymc_biwls.families.categorical import MOST_BOUNDED, ORDINAL, SOFTMAX
 from pymc_biwls.families.special import LINKS
 from pymc_biwls.recognize.algebra import Algebra, Unproved
 from pymc_biwls.recognize.forms import Form, Reading, total
@@ -45,7 +46,8 @@ def read_classes(
 
     if (logits := _softmax_input(p)) is not None:
         form = reader.form(logits)
-        return Reading(SOFTMAX, [form.take(column) for column in index.T], list(counts.T))
+        family = SOFTMAX if classes <= MOST_BOUNDED else replace(SOFTMAX, envelope=None)
+        return Reading(family, [form.take(column) for column in index.T], list(counts.T))
 
     family, cuts, is_parallel = _cumulative_link(reader, p, classes)
     # Cut points must be in order around every class, observed or not. A row with a count of zero

@@ -1,17 +1,10 @@
 """Notice when a model, or any array in it, has changed since it was read."""
 
-import zlib
-from typing import Any
-
-import numpy as np
-import scipy.sparse as sp
 from pytensor.compile import SharedVariable
 
-from pymc_biwls.evaluation import constant
+from pymc_biwls.evaluation import checksum, constant
 from pymc_biwls.recognize.inspection import data_in
 from pymc_biwls.recognize.model_graph import ModelGraph
-
-_CHUNK = 2**20  # elements of a strided array that are copied at a time
 
 
 class DataWatch:
@@ -20,7 +13,7 @@ class DataWatch:
         # The log density has arrays that the model's own graph lacks, as in a CustomDist's logp.
         self._sources = data_in([*graph.untouched.values(), *graph.model.basic_RVs])
         self._shared = [(x, constant(x)) for x in self._sources if isinstance(x, SharedVariable)]
-        self._checksums = [_checksum(constant(source)) for source in self._sources]
+        self._checksums = [checksum(constant(source)) for source in self._sources]
 
     def is_replaced(self) -> bool:
         """Whether `pm.set_data` has put in another array, or the model has grown. This is quick."""
@@ -29,14 +22,4 @@ class DataWatch:
 
     def is_edited(self) -> bool:
         """Whether an array was changed in place. This reads all the data."""
-        return [_checksum(constant(source)) for source in self._sources] != self._checksums
-
-
-def _checksum(array: Any) -> int:
-    if sp.issparse(array):
-        return hash(tuple(map(_checksum, (array.data, array.indices, array.indptr))))
-    total = 0
-    flags: Any = ["external_loop", "buffered", "zerosize_ok"]
-    for chunk in np.nditer(np.asarray(array), flags, buffersize=_CHUNK):
-        total = zlib.crc32(np.ascontiguousarray(chunk), total)
-    return total
+        return [checksum(constant(source)) for source in self._sources] != self._checksums

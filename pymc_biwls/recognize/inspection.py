@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
+from pytensor import shared
 from pytensor.compile import SharedVariable
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import ancestors, toposort
@@ -158,6 +159,8 @@ class Inspector:
         if kind is ops.Split and self.roots(inputs[0]) and not self.roots(inputs[1]):
             edges = pairwise(np.append(0, evaluate(inputs[1:])[0]).cumsum().tolist())
             return [inputs[0][(slice(None),) * node.op.axis + (slice(*x),)] for x in edges]
+        if kind is ops.SplineWrapper and (line := _as_broken_line(node.op.spline, *inputs)):
+            return self.tidy(line, {})
         if kind is ops.Sum and (product := self._as_matrix_product(node, inputs[0])) is not None:
             return [product]
         return copied(node, inputs)
@@ -185,6 +188,20 @@ class Inspector:
         if not isinstance(data, np.ndarray | np.generic):
             return variable
         return first_equal(self._constants, data, variable, variable.type)
+
+
+def _as_broken_line(spline: Any, x: Variable) -> list[Variable]:
+    """`pm.Interpolated`'s spline as a graph. Numba would call SciPy's, and cache nothing."""
+    knots, heights = spline.get_knots(), spline.get_coeffs()
+    if len(knots) != len(heights) or spline.ext != 1:
+        return []
+    tables = knots[1:-1], knots, heights, np.diff(heights) / np.diff(knots)
+    inner, *tables = map(shared, tables)  # so that their length is no part of the code
+    piece = pt.searchsorted(inner, x.ravel())
+    starts, levels, slopes = (table[piece] for table in tables)
+    found = (levels + slopes * (x.ravel() - starts)).reshape(x.shape, ndim=x.ndim)
+    found = pt.switch((x < knots[0]) | (x > knots[-1]), 0, found).astype(x.dtype)
+    return [pt.specify_shape(found, x.type.shape)]
 
 
 def first_equal(known: dict[tuple, list], array: Any, holder: Any, kind: Any = None) -> Any:

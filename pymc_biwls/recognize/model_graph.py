@@ -15,8 +15,9 @@ from pytensor.xtensor import as_xtensor
 
 from pymc_biwls.compat import distribution_name, make_initial_point_expression, ops, resolve_shapes
 from pymc_biwls.errors import UnsupportedModelError, quoted
-from pymc_biwls.evaluation import constant, evaluate, operation, stabilised
+from pymc_biwls.evaluation import Evaluator, constant, operation, stabilised
 from pymc_biwls.recognize.inspection import Inspector
+from pymc_biwls.recognize.memory import Memory
 
 
 class Distribution(NamedTuple):
@@ -31,9 +32,14 @@ class ModelGraph:
     PyMC's own log densities, element by element, and the Potentials; `terms` the same, tidied.
     """
 
-    def __init__(self, model: Model, start: Mapping[str, np.ndarray] | None = None) -> None:
-        self.model = model
-        self.initial_point = start = dict(start or _initial_point(model))
+    def __init__(
+        self,
+        model: Model,
+        start: Mapping[str, np.ndarray] | None = None,
+        memory: Memory | None = None,
+    ) -> None:
+        self.model, self.memory = model, memory or Memory()
+        self.initial_point = start = dict(start or _initial_point(model, self.memory))
         self.value_variables = {rv.name: model.rvs_to_values[rv] for rv in model.free_RVs}
         self.values = {
             name: pt.TensorType(value.dtype, start[value.name].shape)(value.name)
@@ -45,7 +51,7 @@ class ModelGraph:
         distributions = {rv.name: _distribution(rv) for rv in model.basic_RVs}
         parameters = [x for found in distributions.values() for x in found.parameters]
         observed = [model.rvs_to_values[rv] for rv in model.observed_RVs]
-        logps = _log_densities(model, sources)
+        logps = self.memory("log densities", lambda: _log_densities(model, sources))
         self.untouched = {source.name: term for source, term in zip(sources, logps, strict=True)}
         graphs = [*logps, *observed, *model.replace_rvs_by_values(parameters)]
         inputs, graphs = self.as_tensors(graphs)
@@ -90,8 +96,15 @@ def _log_densities(model: Model, sources: list[Variable]) -> list[Variable]:
     return logps
 
 
-def _initial_point(model: Model) -> dict[str, np.ndarray]:
+def _initial_point(model: Model, memory: Memory) -> dict[str, np.ndarray]:
     """`model.initial_point()`, which compiles a function, only where a value is drawn at random."""
+    if (evaluator := memory("initial point", lambda: _initial_evaluator(model))) is None:
+        return model.initial_point(random_seed=0)
+    values = zip(model.value_vars, evaluator(), strict=True)
+    return {variable.name: np.array(value, dtype=variable.dtype) for variable, value in values}
+
+
+def _initial_evaluator(model: Model) -> Evaluator | None:
     graphs = make_initial_point_expression(
         free_rvs=model.free_RVs,
         rvs_to_transforms=model.rvs_to_transforms,
@@ -100,10 +113,8 @@ def _initial_point(model: Model) -> dict[str, np.ndarray]:
     )
     if any(map(_is_random, ancestors(graphs))):  # often for its shape alone
         graphs = stabilised(graphs, "ShapeOpt", "specialize")
-    if any(_has_dims(x) or _is_random(x) for x in ancestors(graphs)):
-        return model.initial_point(random_seed=0)
-    values = zip(model.value_vars, evaluate(graphs), strict=True)
-    return {variable.name: np.array(value, dtype=variable.dtype) for variable, value in values}
+    is_plain = not any(_has_dims(x) or _is_random(x) for x in ancestors(graphs))
+    return Evaluator([], graphs) if is_plain else None
 
 
 def _is_random(variable: Variable) -> bool:

@@ -19,6 +19,7 @@ from pymc_biwls.recognize.inspection import data_in
 from pymc_biwls.recognize.likelihoods import read_likelihood, summands
 from pymc_biwls.recognize.limits import check_size
 from pymc_biwls.recognize.linear import NotLinear
+from pymc_biwls.recognize.memory import Memory
 from pymc_biwls.recognize.model_graph import ModelGraph
 from pymc_biwls.recognize.quadratic import NotFields, read_ties
 from pymc_biwls.recognize.quantities import Quantities
@@ -44,6 +45,7 @@ def recognize(
     with_effects: bool = True,
     start: Mapping[str, np.ndarray] | None = None,
     first_row: int | None = 0,
+    memory: Memory | None = None,
 ) -> Recognition:
     """Read `model`, for the named free variables or for all that can be sampled.
 
@@ -51,7 +53,7 @@ def recognize(
     """
     sources = [*model.observed_RVs, *model.potentials] or model.free_RVs
     with refusing(f"read the model of {quoted(source.name for source in sources)}"):
-        return _recognize(ModelGraph(model, start), names, with_effects, first_row)
+        return _recognize(ModelGraph(model, start, memory), names, with_effects, first_row)
 
 
 def _recognize(

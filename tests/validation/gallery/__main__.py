@@ -18,7 +18,11 @@ from tests.validation.sweep import DISAGREES_FROM
 
 def race(name):
     model = pymc_model(GALLERY[name]())
-    model.named_vars_to_dims.clear()  # nutpie cannot label some of Bambi's axes
+    model.named_vars_to_dims.clear()
+    for k, x in enumerate(model.unobserved_RVs):
+        if "," in x.name:  # at which nutpie would split the names of its axes
+            model.add_coords(axes := {f"{k}_{j}": range(n) for j, n in enumerate(x.shape.eval())})
+            model.named_vars_to_dims[x.name] = tuple(axes)
     taken = explain(model).variables["taken"]
     with patch("nutpie.compile_pymc_model", cache(nutpie.compile_pymc_model)):  # it is not timed
         runs = compare(model, ["sample", "nutpie", "nutpie-low-rank"], cap=10, repeat_under=2)
