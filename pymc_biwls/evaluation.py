@@ -22,8 +22,9 @@ from pytensor.sparse import SparseTensorType
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce, Elemwise
 
-from pymc_biwls.compat import ops, stored_value
+from pymc_biwls.compat import ops, stored_value, with_whole_updates
 
+_VIEWS = ops.ViewOp, ops.SpecifyAssumptions
 _CHECKED_AT_ONCE = 2**20  # elements of a strided array, which are copied
 
 # The linker would loop over these in Python, at a hundred times NumPy's cost for each number.
@@ -99,7 +100,7 @@ def runnable(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
 
 
 def _for_numpy(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
-    if isinstance(node.op, CheckAndRaise) or operation(node.outputs[0]) is ops.ViewOp:
+    if isinstance(node.op, CheckAndRaise) or operation(node.outputs[0]) in _VIEWS:
         return inputs[:1]
     if operation(node.outputs[0]) is ops.Composite:
         inner = node.op.scalar_op
@@ -197,6 +198,8 @@ class BatchEvaluator:
             inputs, outputs = [*wider.values(), *fixed], widened
         if stabilise:
             outputs = stabilised(outputs, "specialize")
+        elif not self._is_looped and ops.UPDATES & set(map(operation, ancestors(outputs))):
+            outputs = with_whole_updates(outputs)
         self._evaluator = Evaluator(inputs, outputs)
 
     def __call__(self, *arguments: np.ndarray) -> list[np.ndarray]:

@@ -21,7 +21,7 @@ from pymc_biwls.posterior import Posterior
 from pymc_biwls.recognize.model_graph import ModelGraph
 
 # Arrays that stay in cache, but with enough draws for a matrix product to pay, while memory allows
-_BATCH_NUMBERS, _LEAST_DRAWS, _MOST_NUMBERS = 2**16, 16, 2**21
+_BATCH_NUMBERS, _LEAST_DRAWS, _MOST_NUMBERS = 2**17, 16, 2**21
 
 
 @contextmanager

@@ -14,6 +14,7 @@ FORMULAS = {
     "power of zero": lambda x: x + pt.zeros((), "float64") ** pt.exp(x),
     "power of an exponential": lambda x: pt.exp(x) ** pt.sin(x),
     "corners": lambda x: pt.maximum(x, 0.5) * pt.minimum(x * x, x) + pt.clip(2 * x, x - 1, 1),
+    "shifted": lambda x: (m := pt.maximum(x, 1)) + pt.log(pt.exp(x - m) + pt.exp(1 - m)),
     "softplus": lambda x: pt.softplus(3 * x),
     "strata": lambda x: -pt.log(pt.exp(x) + pt.exp(-2 * x) + pt.exp(x * x) + pt.exp(x / 2)),
 }

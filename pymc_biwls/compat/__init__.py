@@ -25,6 +25,7 @@ from pytensor.graph.rewriting.basic import in2out
 from pytensor.link.numba.cache import compile_numba_function_src
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.rewriting.basic import topo_constant_folding
+from pytensor.tensor.rewriting.subtensor import local_blockwise_inc_subtensor
 from pytensor.tensor.subtensor import IncSubtensor, unflatten_index_variables
 
 
@@ -76,6 +77,13 @@ def ready_for_gradient(output: Variable) -> Variable:
 def with_constants_folded(outputs: list[Variable]) -> list[Variable]:
     graph = FunctionGraph(outputs=outputs, clone=True, copy_inputs=False)
     topo_constant_folding.rewrite(graph)
+    return graph.outputs
+
+
+def with_whole_updates(outputs: list[Variable]) -> list[Variable]:
+    """A batch of indexed updates as one, which the Python linker would otherwise loop over."""
+    graph = FunctionGraph(outputs=outputs, clone=True, copy_inputs=False)
+    in2out(local_blockwise_inc_subtensor).rewrite(graph)
     return graph.outputs
 
 

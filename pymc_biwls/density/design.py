@@ -27,6 +27,7 @@ _MERGE_BELOW = 0.85  # the share of distinct rows under which merging repays its
 _MERGE_SAMPLE = 20_000
 _CHUNK_ENTRIES = 2**17, 2**19  # a few megabytes, on which Python's share of the work is small
 _FEW_PAIRS = 3e5  # of entries in the same row, which take about a millisecond
+_GOLDEN = 0.618  # whose multiples fall evenly between 0 and 1
 _LEAST_CHUNKS = 16  # so that the threads' copies stay small beside a borrowed design
 
 
@@ -100,11 +101,7 @@ class Design:
         row = np.concatenate([part.row for _, part in parts])
         slot = np.concatenate([k * BLOCK + part.row % BLOCK for k, part in parts])
         column = np.concatenate([self.sparse_start[k] + part.col for k, part in parts])
-        # Neighbouring entries that add to one number would wait for each other: spread them out.
-        position = np.concatenate(
-            [np.arange(m.nnz) - np.repeat(m.indptr[:-1], np.diff(m.indptr)) for _, m in filled]
-        )
-        order = np.lexsort((row % 32, position, row // BLOCK))
+        order = _spread_out(row // BLOCK, column.astype(int))
         return SparseEntries(
             np.searchsorted(row[order] // BLOCK, np.arange(self.blocks + 1)),
             slot[order].astype(np.uint32),
@@ -325,6 +322,15 @@ class Design:
             else:
                 total += columns.matrix(self._span(k), weight) @ columns.matrix(self._span(m)).T
         return total
+
+
+def _spread_out(block: np.ndarray, column: np.ndarray) -> np.ndarray:
+    """An order by block, with each column's entries evenly apart: neighbours would add in turn."""
+    order = np.argsort(keys := block * (column.max() + 1) + column, kind="stable")
+    first = np.flatnonzero(np.diff(keys[order], prepend=-1))
+    counts = np.diff(first, append=len(order))
+    rank, stagger = np.arange(len(order)) - first.repeat(counts), column[order] * _GOLDEN % 0.99
+    return order[np.argsort(block[order] + (rank + stagger) / counts.repeat(counts), kind="stable")]
 
 
 @cache

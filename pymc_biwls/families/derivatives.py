@@ -1,16 +1,20 @@
 """Derivatives of scalar graphs."""
 
+from collections.abc import Collection
 from functools import reduce
+from itertools import compress
 from operator import add
 
+import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Constant, Variable
-from pytensor.graph.traversal import ancestors, toposort
+from pytensor.graph.traversal import ancestors, explicit_graph_inputs, toposort
 
 from pymc_biwls.compat import ops
-from pymc_biwls.evaluation import operation
+from pymc_biwls.evaluation import Evaluator, operation
 from pymc_biwls.families.special import trigamma
 
+_TRIALS, _ROUNDING = 12, 1e-9
 _FINE_STEP = 1e-6  # relative, for a score, which must be smooth enough to be differenced in turn
 
 
@@ -41,10 +45,12 @@ def _partial_derivative(node: Apply, position: int) -> Variable:
     return (node.op(*before, x + step, *after) - node.out) / step
 
 
-def derivative(output: Variable, predictor: Variable) -> Variable | None:
+def derivative(
+    output: Variable, predictor: Variable, held: Collection[Variable] = ()
+) -> Variable | None:
     """Forwards through the graph, so that a NaN in a branch that is not taken stays there."""
     slopes = {predictor: pt.constant(1.0, dtype="float64")}
-    for node in toposort([output]):
+    for node in toposort([output], blockers=[*held, predictor]):
         kind = operation(node.out)
         moving = [
             k for k, x in enumerate(node.inputs) if x in slopes and (kind, k) != (ops.Switch, 0)
@@ -67,3 +73,18 @@ def derivative(output: Variable, predictor: Variable) -> Variable | None:
         if kind in (ops.Exp, ops.Softplus):  # an impossible event's probability is 0, and stays so
             slopes[node.out] = pt.switch(pt.eq(partials[0], 0), 0.0, slopes[node.out])
     return slopes.get(output)
+
+
+def cancelling_maxima(output: Variable) -> list[Variable]:
+    """Those that only guard against overflow, as in a `logsumexp`, as far as some trials show."""
+    maxima = [x for x in ancestors([output]) if operation(x) is ops.Maximum]
+    inner = {x for found in maxima for x in found.owner.inputs}
+    slopes = {x: derivative(output, x) for x in maxima if x not in inner}
+    if not (slopes := {x: slope for x, slope in slopes.items() if slope is not None}):
+        return []
+    inputs = list(explicit_graph_inputs([output]))
+    evaluator = Evaluator(inputs, [output, *slopes.values()])
+    trials = np.random.default_rng(0).uniform(0, 2, (_TRIALS, len(inputs)))
+    found = np.array([evaluator(*row) for row in trials])
+    found = found[np.isfinite(found[:, 0]), 1:]
+    return list(compress(slopes, (abs(found) < _ROUNDING).all(axis=0))) if len(found) else []

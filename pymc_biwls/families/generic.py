@@ -12,7 +12,7 @@ from pytensor.graph.traversal import ancestors
 from pymc_biwls.compat import ops
 from pymc_biwls.evaluation import copied, flattened, operation, stabilised
 from pymc_biwls.families.base import Family, Row
-from pymc_biwls.families.derivatives import derivative
+from pymc_biwls.families.derivatives import cancelling_maxima, derivative
 from pymc_biwls.families.expansion import weight_pairs
 from pymc_biwls.families.funnels import funnels
 from pymc_biwls.native.user_code import graph_key
@@ -76,7 +76,8 @@ def _defined(slope: Variable) -> Variable:
 
 
 def _outer_row(log_density: Variable, predictors: list[Variable]) -> Row:
-    found = {k: derivative(log_density, predictor) for k, predictor in enumerate(predictors)}
+    held = cancelling_maxima(log_density)
+    found = {k: derivative(log_density, x, held) for k, x in enumerate(predictors)}
     active = {k: slope for k, slope in found.items() if slope is not None}
     log_density, *slopes = _stabilised([log_density, *active.values()], "specialize")
     scores = dict(zip(active, map(_defined, slopes), strict=True))

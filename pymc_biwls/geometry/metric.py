@@ -24,6 +24,8 @@ class Diagonal(NamedTuple):
 
     def corrected(self, draws: np.ndarray, gradients: np.ndarray) -> Diagonal:
         """As `Metric.corrected`, one by one. The gradients are in u."""
+        if not draws.size:
+            return self
         share = _PRIOR_DRAWS / len(draws)
         ratio = (draws.var(axis=0) / self.sds**2 + share) / (gradients.var(axis=0) + share)
         sds = self.sds * ratio**0.25

@@ -30,6 +30,7 @@ _HASTY_BELOW, _HASTY_PACE = 5.0, (4, 2)
 _BRISK = 2e5  # work in a transition, up to which a chain's burn-in costs less than that Python
 _DRAWS_PER_SUBSTEP, _DRAWS_FOR_SCALES, _USUAL_MOST = 25, 100, 360
 _DRAWS_PER_COORDINATE = 8  # from which they tell the metric, and new weights would add nothing
+_HEAD_FOR_A_PASS = 8  # coordinates, for each of which new weights cost about one more pass
 _DRAWS_FOR_WARP = 90  # which leave two beyond the furthest quantile that it is fitted to
 _POINTS_FOR_WEIGHTS, _POINTS_FOR_GUIDE = 16, 24
 
@@ -174,7 +175,8 @@ class WarmUp(NamedTuple):
         head, gradients = np.concatenate([*state.earlier, own], axis=1)
         points = draws.coordinates[:: -max(2, draws.draws // _POINTS_FOR_WEIGHTS)]
         is_told = old.conditionals is None and len(head) >= _DRAWS_PER_COORDINATE * structure.size
-        metric = old if is_told else fit_metric(self.curvature, points).in_place_of(old)
+        is_dear = len(structure.head) > _HEAD_FOR_A_PASS * draws.statistic("substeps").sum()
+        metric = old if is_told or is_dear else fit_metric(self.curvature, points).in_place_of(old)
         if self._layout.is_wide:  # whose mode may lie where the scales are too small to matter
             metric = with_following(self.curvature, metric, points)
         if state.scheme.is_walled:
