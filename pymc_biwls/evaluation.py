@@ -199,7 +199,7 @@ class BatchEvaluator:
         if stabilise:
             outputs = stabilised(outputs, "specialize")
         elif not self._is_looped and ops.UPDATES & set(map(operation, ancestors(outputs))):
-            outputs = with_whole_updates(outputs)
+            outputs = with_whole_updates(list(outputs))
         self._evaluator = Evaluator(inputs, outputs)
 
     def __call__(self, *arguments: np.ndarray) -> list[np.ndarray]:

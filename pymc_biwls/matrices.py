@@ -16,6 +16,7 @@ Matrix = Any
 """A NumPy array or a SciPy CSR array."""
 
 _DENSE_WORK = 1e7  # multiply-adds, up to which SciPy's overhead costs more than zeros do
+_TINY_WORK = 3e5  # the same for products, of which SciPy's are quick
 DENSE_SHARE = 0.2  # of entries that are not zero, from which indices cost more than zeros do
 _FILL_WORK = 40  # multiply-adds in a sparse factor, for each entry of its matrix, before it drops
 _RIDGE = 1e-12
@@ -45,11 +46,18 @@ def lower_entries(matrix: Matrix) -> Sparse:
 
 
 def compact(matrix: Matrix) -> Matrix:
-    return dense(matrix) if is_small(*matrix.shape) else CSR(matrix)
+    """A sparse matrix is made dense if its zeros then cost less than sparse arithmetic does."""
+    if isinstance(matrix, np.ndarray) or _is_tiny(*matrix.shape):
+        return dense(matrix)
+    return CSR(matrix)
+
+
+def _is_tiny(rows: int, columns: int) -> bool:
+    return rows * columns * min(rows, columns) <= _TINY_WORK
 
 
 def diagonal(entries: np.ndarray) -> Matrix:
-    if is_small(size := len(entries), size):
+    if _is_tiny(size := len(entries), size):
         return np.diag(entries)
     return CSR((entries, np.arange(size), np.arange(size + 1)), (size, size))
 
@@ -106,7 +114,8 @@ def _assembled(blocks: list[Matrix], corners: Any, shape: Any) -> CSR:
     for block, (top, left) in zip(blocks, corners, strict=True):
         entries, rows, columns = _entries(block)
         parts.append((entries, rows + top, columns + left))
-    return from_entries(*map(np.concatenate, zip(*parts, strict=True)), shape=shape)
+    entries, rows, columns = map(np.concatenate, zip(*parts, strict=True))
+    return from_entries(entries, rows, columns, shape)
 
 
 def from_entries(entries: np.ndarray, rows: np.ndarray, columns: np.ndarray, shape: Any) -> CSR:
@@ -176,12 +185,13 @@ def factored(precision: Matrix) -> Factored:
     """By a Cholesky factor taken from the last row up."""
     size, precision = precision.shape[0], compact(precision)
     precision = precision + diagonal(_RIDGE * (own := precision.diagonal()))
-    if is_small(size, size) or precision.nnz > DENSE_SHARE * size**2:
+    count = precision.nnz if sp.issparse(precision) else np.count_nonzero(precision)
+    if count <= size:
+        return Factored(diagonal(np.sqrt(own)), lambda x: x / own[:, None])
+    if is_small(size, size) or count > DENSE_SHARE * size**2:
         upper = scipy.linalg.cholesky(dense(precision)[::-1, ::-1], check_finite=False)
         return Factored(upper[::-1, ::-1], lambda x: lapack.dpotrs(upper, x[::-1])[0][::-1])
-    if precision.nnz <= size:
-        return Factored(diagonal(np.sqrt(own)), lambda x: x / own[:, None])
-    precision = _reversed(precision)
+    precision = _reversed(CSR(precision))
     cholesky = Cholesky(precision, _DENSE_WORK + _FILL_WORK * precision.nnz)
 
     def solve(right: np.ndarray) -> np.ndarray:

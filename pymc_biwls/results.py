@@ -83,7 +83,7 @@ class Results:
         return ChainRecord(self._source.layout.structure.size, self._first, self._tune + draws)
 
     def arrays(self, records: list[ChainRecord]) -> dict[str, dict[str, np.ndarray]]:
-        """The posterior and the sample stats, each variable as (chain, draw, ...)."""
+        """The posterior and the sample stats, each variable as (chain, draw, ...); only once."""
         records, stop = _largest_rectangle(records, self._tune)
         chains = [record.coordinates[: stop - self._first] for record in records]
         table = np.array([record.statistics[: stop - self._first] for record in records])
@@ -91,6 +91,10 @@ class Results:
         return {"posterior": self._posterior(chains), "sample_stats": stats}
 
     def _posterior(self, chains: list[np.ndarray]) -> dict[str, np.ndarray]:
+        size = self._batch_size(False)
+        for chain in chains:
+            for start in range(0, len(chain), size):
+                self._source.coordinates.restore(chain[start : start + size], {})
         posterior = self._free(chains)
         with keeping_the_draws("compute the Deterministics"):
             try:
@@ -129,17 +133,19 @@ class Results:
 
         return self._collected(variables, chains, one_at_a_time, is_derived)
 
+    def _batch_size(self, has_rows: bool) -> int:
+        """A small Deterministic may still pass through every row."""
+        layout = self._source.layout
+        width = layout.mixing.shape[1] + has_rows * sum(x.design.model_rows for x in layout.parts)
+        return 1 + max(_BATCH_NUMBERS // width, min(_LEAST_DRAWS, _MOST_NUMBERS // width))
+
     def _collected(
         self, variables: list[Variable], chains: list[np.ndarray], compute: Callable, has_rows: bool
     ) -> dict[str, np.ndarray]:
-        layout, arrays = self._source.layout, {}
-        # A small Deterministic may still pass through every row.
-        rows = has_rows * sum(part.design.model_rows for part in layout.parts)
-        width = layout.mixing.shape[1] + rows
-        size = 1 + max(_BATCH_NUMBERS // width, min(_LEAST_DRAWS, _MOST_NUMBERS // width))
+        arrays, size = {}, self._batch_size(has_rows)
         for number, chain in enumerate(chains):
             for start in range(0, len(chain), size):
-                values = self._source.coordinates.to_values(chain[start : start + size], {})
+                values = self._source.coordinates.split(chain[start : start + size])
                 for variable, result in zip(variables, compute(*values.values()), strict=True):
                     if variable.name not in arrays:
                         shape = np.shape(result)[np.ndim(result) - variable.ndim :]

@@ -22,7 +22,7 @@ def with_least_settled(idata: DataTree, names: Sequence[str]) -> DataTree:
         return idata
     parts = []
     for name in names:
-        draws = posterior[name].values.reshape(*posterior[name].shape[:2], -1)
+        draws = np.asarray(posterior[name]).reshape(*posterior[name].shape[:2], -1)
         width = max(1, _CHUNK // draws[..., 0].size)
         parts += [_worst(draws[..., k : k + width]) for k in range(0, draws.shape[2], width)]
     worst = DataArray(_worst(np.dstack(parts)), dims=["chain", "draw", "parameter"])

@@ -7,7 +7,10 @@ import pytest
 
 from pymc_biwls.evaluation import evaluate
 from pymc_biwls.native import user_code
+from pymc_biwls.native.elementwise import NotElementwise
+from pymc_biwls.native.rowwise import one_row
 from pymc_biwls.native.user_code import UserCode
+from pymc_biwls.recognize.inspection import Inspector
 
 MATRIX, TWICE = np.arange(12.0).reshape(2, 6) / 7, np.array([0, 2, 2, 5, 1, 0, 3])
 GRAPHS = {
@@ -20,20 +23,44 @@ GRAPHS = {
 }
 
 
-@pytest.mark.parametrize("name", GRAPHS)
+ordered = pm.distributions.transforms.ordered
+BY_ROW = {
+    "cut points": lambda x: pm.logp(pm.Normal.dist([0, 1, 2], 3), ordered.backward(x)).sum(),
+    "joined rows": lambda x: pt.concatenate([x[:, ::-1], pt.exp(x).sum(1, keepdims=True)], axis=1),
+    "rows with data": lambda x: x[:, 0] * np.arange(20.0) + x.max(axis=1),
+}
+ACROSS_ROWS = [
+    lambda x: x.cumsum(axis=0),
+    lambda x: x - x.mean(axis=0),
+    lambda x: x[::-1] * x,
+    lambda x: x[:, :3].T * x[:3],
+    lambda x: x[:, :].set(x[:, 0]),
+    lambda x: pt.concatenate([x, x])[:20],
+]
+
+
+@pytest.mark.parametrize("graph", ACROSS_ROWS)
+def test_rows_that_meet_are_not_taken_apart(graph):
+    x = pt.matrix(shape=(20, 20))
+    with pytest.raises(NotElementwise):
+        one_row([x], graph(x), 20)
+
+
+@pytest.mark.parametrize("name", GRAPHS | BY_ROW)
 def test_values_and_slopes(name, monkeypatch):
     monkeypatch.setattr(user_code, "_by_pytensor", lambda *graph: pytest.fail("not written out"))
-    x, rng = pt.vector(shape=(6,)), np.random.default_rng(0)
-    graph, point = GRAPHS[name](x), rng.standard_normal(6)
+    shape, rng = (20, 3) if name in BY_ROW else (6,), np.random.default_rng(0)
+    x, point = pt.tensor(shape=shape), rng.standard_normal(shape)
+    (graph,) = Inspector({x: point}).tidy([(GRAPHS | BY_ROW)[name](x)], {})
     (expected,) = evaluate([graph], {x: point})
-    graph = pt.specify_shape(graph, expected.shape) if graph.ndim else graph
+    graph = pt.specify_shape(graph, expected.shape) if None in graph.type.shape else graph
     code, weights = UserCode(graph, {"x": x}, {}), rng.standard_normal(expected.size)
-    value, slopes = np.zeros(expected.size), np.zeros(6)
+    value, slopes = np.zeros(expected.size), np.zeros(point.size)
     code.bind_value([point], value)()
     code.bind_pullback([point], weights, [slopes])()
     np.testing.assert_allclose(value, expected.ravel(), rtol=1e-12)
     (expected,) = evaluate([pt.grad(graph.ravel() @ weights, x)], {x: point})
-    np.testing.assert_allclose(slopes, expected, rtol=1e-10, atol=1e-12)
+    np.testing.assert_allclose(slopes, expected.ravel(), rtol=1e-10, atol=1e-12)
 
 
 def test_other_indices_get_other_code():

@@ -10,7 +10,7 @@ import numpy as np
 from pandas.api.types import is_numeric_dtype
 
 from pymc_biwls.errors import InvalidDataError, listed, quoted
-from pymc_biwls.posterior import log
+from pymc_biwls.heartbeat import log
 
 try:
     import dask

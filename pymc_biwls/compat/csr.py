@@ -16,7 +16,7 @@ class CSR(sp.csr_array):
             (self.data, *indices), self._shape, self.maxprint = source, tuple(shape), 0
             self.indices, self.indptr = (np.asarray(x, dtype=np.int64) for x in indices)
         elif type(source) is CSR and not (shape or options):
-            vars(self).update(vars(source))
+            self.__dict__ = dict(vars(source))
         else:
             super().__init__(source, shape=shape, **options)
 

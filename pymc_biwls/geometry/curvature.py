@@ -4,7 +4,7 @@ import numpy as np
 
 from pymc_biwls.compat.csr import CSR
 from pymc_biwls.density.density import Density, WorkingModel
-from pymc_biwls.matrices import Matrix, compact, dense, finite
+from pymc_biwls.matrices import Matrix, compact, dense, finite, is_small
 from pymc_biwls.regression import coordinates_in
 
 _TOO_LONG = 1.5  # a squared step in prior sds; under 2, which a Cauchy gives from any distance
@@ -18,7 +18,9 @@ class Curvature:
         self.density, self.structure = density, density.structure
         head, effects = self.structure.head, self.structure.effects.coordinate
         self._mixing = mixing = compact(density.layout.mixing)
-        self._head_mixing, self.effect_mixing = compact(mixing[:, head]), mixing[:, effects]
+        self._head_mixing, self.effect_mixing = mixing[:, head], mixing[:, effects]
+        if is_small(*self._head_mixing.shape):
+            self._head_mixing = dense(self._head_mixing)
         self._driver_places = head.searchsorted(self.structure.drivers)
         has_term = np.zeros(self.structure.size, dtype=bool)
         has_term[coordinates_in(self.structure.blocks, self.structure.priors.other_terms)] = True

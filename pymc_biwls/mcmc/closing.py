@@ -9,6 +9,7 @@ from pymc_biwls.mcmc.held import MAX_SUBSTEPS, Scheme
 
 _CHEAP = 30_000  # a sub-step of that work costs less than a record does
 _SUBSTEP_OVERHEAD = 4000  # work, which only the smallest models notice
+BRISK = 2e5  # work in a transition, up to which a warm-up's Python takes longer than its draws
 _SKEWED = 2.6  # the fineness from which a posterior has slow tails that a short window misses
 _CORRELATION, _CHEAP_CORRELATION = 0.25, 0.15  # from draw to draw, that repeats bring it down to
 MOST_REPEATS = 4
@@ -47,6 +48,9 @@ def with_repeats(layout: Layout, metric: Metric, scheme: Scheme, draws: Batch) -
     structure, wanted, least = layout.structure, _CORRELATION, 1
     doubt = np.full(structure.size, largest_noise(draws.coordinates))
     doubt[structure.head] = largest_noise(draws.coordinates[:, structure.head])
+    is_latent = len(structure.effects.coordinate) and not structure.is_linear
+    if is_latent and scheme.work(layout) < BRISK:  # its search outweighs a needless repeat
+        doubt[structure.head] = 0
     if structure.has_scales or scheme.fineness > _SKEWED:
         slow = np.union1d(structure.head_with_terms, structure.drivers).astype(int)
         doubt[slow] = 0

@@ -27,7 +27,6 @@ _FIRST_BATCHES = 3  # after each of which the fineness is set
 _PACE = 2, 4  # a window's length over the last one's, and its batches
 # Where draws cost less than the Python between them, an easy posterior gets fewer, longer steps.
 _HASTY_BELOW, _HASTY_PACE = 5.0, (4, 2)
-_BRISK = 2e5  # work in a transition, up to which a chain's burn-in costs less than that Python
 _DRAWS_PER_SUBSTEP, _DRAWS_FOR_SCALES, _USUAL_MOST = 25, 100, 360
 _DRAWS_PER_COORDINATE = 8  # from which they tell the metric, and new weights would add nothing
 _HEAD_FOR_A_PASS = 8  # coordinates, for each of which new weights cost about one more pass
@@ -214,7 +213,7 @@ class WarmUp(NamedTuple):
 
 def is_brisk(scheme: Scheme, layout: Layout) -> bool:
     """Whether one warm-up may serve all chains. On a hard posterior each should try for itself."""
-    return scheme.work(layout) < _BRISK and not _is_hard(scheme)
+    return scheme.work(layout) < closing.BRISK and not _is_hard(scheme)
 
 
 def _is_hard(scheme: Scheme) -> bool:

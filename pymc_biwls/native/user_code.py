@@ -25,6 +25,7 @@ from pymc_biwls.compat import define, jit_graph, ops, ready_for_gradient
 from pymc_biwls.evaluation import evaluate, stabilised
 from pymc_biwls.native.elementwise import NotElementwise, element_loop, is_long, one_element
 from pymc_biwls.native.routine import Routine, source_digest
+from pymc_biwls.native.rowwise import one_row, row_count, row_loop, row_width
 from pymc_biwls.native.unrolled import is_small, unrolled
 
 # Stabilising rewrites match on these numbers, so they stay in the graph.
@@ -102,12 +103,20 @@ class UserCode:
                 stabilised(outputs, "specialize"), [own] * has_value + flags, strict=False
             )
             return element_loop(dict(zip(inputs, [*flags, own], strict=False)), list(results))
-        shape = self.output.type.shape
-        weights = pt.vector(dtype="float64", shape=(None if None in shape else math.prod(shape),))
-        graph = derived(self.inputs, self.output, weights)
+        graph = derived(self.inputs, self.output, _weights_for(self.output))
         with suppress(NotElementwise):
             return unrolled(*graph)
+        with suppress(NotElementwise):
+            inputs, output = one_row(self.inputs, self.output, rows := row_count(self.inputs))
+            row = unrolled(*derived(inputs, output, _weights_for(output)))
+            arrays = *self.inputs, self.output, *self.inputs[: self._sampled * has_gradient]
+            return row_loop(row, rows, [row_width(x, rows) for x in arrays])
         return _by_pytensor(*graph)
+
+
+def _weights_for(output: Variable) -> Variable:
+    shape = output.type.shape
+    return pt.vector(dtype="float64", shape=(None if None in shape else math.prod(shape),))
 
 
 def _by_pytensor(variables: list[Variable], outputs: list[Variable]) -> Callable:

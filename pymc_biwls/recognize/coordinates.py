@@ -225,22 +225,29 @@ class Coordinates:
             parts.update(zip(self._from_values, standardised, strict=True))
         return np.concatenate([np.ravel(part) for part in parts.values()], dtype=float)
 
-    def to_values(
-        self, draws: np.ndarray, given: Mapping[str, np.ndarray]
-    ) -> dict[str, np.ndarray]:
-        """PyMC's value variables by name, each with a leading axis over the rows of `draws`."""
+    def restore(self, draws: np.ndarray, given: Mapping[str, np.ndarray]) -> None:
+        """Turn rows of coordinates, in place, into the values of PyMC's value variables."""
+        if self.standardised:
+            parts = self.split(draws).values()
+            restored = self._restore(*parts, *(given[name] for name in self.given))
+            for name, part in zip(self._from_values, [*map(np.array, restored)], strict=True):
+                draws[:, self.blocks[name].span] = part.reshape(len(draws), -1)
+
+    def split(self, draws: np.ndarray) -> dict[str, np.ndarray]:
+        """By the names of PyMC's value variables, each with a leading axis over the rows."""
         values = self._graph.values
-        parts = {
-            name: draws[:, block.span]
+        return {
+            values[name].name: draws[:, block.span]
             .reshape(len(draws), *block.shape)
             .astype(values[name].dtype, copy=False)
             for name, block in self.blocks.items()
         }
-        if self.standardised:
-            restored = self._restore(*parts.values(), *(given[name] for name in self.given))
-            for name, part in zip(self._from_values, restored, strict=True):
-                parts[name] = part.astype(values[name].dtype, copy=False)
-        return {values[name].name: part for name, part in parts.items()}
+
+    def to_values(
+        self, draws: np.ndarray, given: Mapping[str, np.ndarray]
+    ) -> dict[str, np.ndarray]:
+        self.restore(values := draws.astype(float), given)
+        return self.split(values)
 
     def to_points(self, draws: np.ndarray, given: Mapping[str, np.ndarray]) -> list[dict]:
         """A PyMC point for each row of `draws`."""

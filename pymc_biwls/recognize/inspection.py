@@ -195,8 +195,8 @@ def _as_broken_line(spline: Any, x: Variable) -> list[Variable]:
     knots, heights = spline.get_knots(), spline.get_coeffs()
     if len(knots) != len(heights) or spline.ext != 1:
         return []
-    tables = knots[1:-1], knots, heights, np.diff(heights) / np.diff(knots)
-    inner, *tables = map(shared, tables)  # so that their length is no part of the code
+    arrays = knots[1:-1], knots, heights, np.diff(heights) / np.diff(knots)
+    inner, *tables = map(shared, arrays)  # so that their length is no part of the code
     piece = pt.searchsorted(inner, x.ravel())
     starts, levels, slopes = (table[piece] for table in tables)
     found = (levels + slopes * (x.ravel() - starts)).reshape(x.shape, ndim=x.ndim)
