@@ -22,7 +22,7 @@ from pymc_biwls.posterior import Options, PointType, Posterior, Proposal, one_bl
 
 Draw = tuple[dict[str, np.ndarray], dict[str, Any]]
 
-IDLE_WORK = 2e5  # a third of what pm.sample takes to pass a draw on and record it
+IDLE_WORK = 3e5  # half of what pm.sample takes to pass a draw from a worker and record it
 _LEAST_BETWEEN_WARM_UPS = 25  # tuning draws, in which the other steps move
 
 
@@ -148,6 +148,7 @@ class BIWLSMetropolis(compat.BlockedStep):
         if not self._is_primed:
             Chain(posterior, posterior.initial_point, np.random.default_rng(0)).draw(1)
             self._is_primed = True
+            compat.preload_in_workers()
         return [posterior.graph.value_variables[name] for name in posterior.coordinates.blocks]
 
     @property

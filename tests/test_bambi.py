@@ -77,10 +77,11 @@ def test_fit_and_predict():
 
 
 @pytest.mark.parametrize("options", [{}, {"omit_offsets": False, "include_response_params": True}])
-def test_sample_returns_what_fit_does(options):
+def test_sample_returns_what_fit_does(options, monkeypatch):
+    monkeypatch.setattr("pymc_biwls.step.IDLE_WORK", 0)  # so that the draws too are the same
     data = DATA.assign(x=DATA["x"] + 50)
     first, second = (bambi.Model("count ~ x + (1|g)", data, family="poisson") for _ in range(2))
-    options = {"draws": 200, "chains": 2, "random_seed": 1, **options}
+    options = {"draws": 200, "chains": 2, "cores": 1, "random_seed": 1, **options}
     ours = sample(model=first, **options)
     theirs = second.fit(step=BIWLSMetropolis(model=second), tune=0, **options)
     assert set(ours.children) == set(theirs.children)

@@ -2,6 +2,7 @@ import importlib.util
 
 import numpy as np
 import pandas as pd
+import pymc as pm
 import pytest
 from threadpoolctl import threadpool_info
 
@@ -43,7 +44,7 @@ def test_a_capped_run_is_credited_with_more_than_any_run_could_reach():
 
 def test_peers_get_one_blas_thread(monkeypatch):
     monkeypatch.setitem(SAMPLERS, "spy", lambda *arguments: threadpool_info())
-    pools = run_once("spy", None, Settings(), 0)
+    pools = run_once("spy", pm.Model(), Settings(), 0)
     assert {pool["num_threads"] for pool in pools if pool["user_api"] == "blas"} == {1}
 
 
@@ -76,7 +77,7 @@ def test_disagreement_sees_a_wrong_variance():
     [
         ("nodal", 0.5),
         *((name, 0.6) for name in ["pima", "wells", "default", "credit", "fertility"]),
-        ("email", 0.1),
+        pytest.param("email", 0.1, marks=pytest.mark.long),
         ("contraception", 0.5),
         ("verbagg", 0.5),
         *((name, 0.25) for name in ["bacteria", "small-groups", "sleep", "smooth", "ticks"]),

@@ -141,9 +141,9 @@ def test_only_compat_reaches_into_dependencies():
 
 
 LAYERS = """
-benchmark sampling step results chunked chain symbolic posterior check explanation recognize mcmc
-geometry density regression matrices sparse_cholesky families native bambi_models evaluation
-compat errors
+benchmark sampling step results shortlist chunked chain symbolic posterior check explanation
+recognize mcmc geometry density regression matrices sparse_cholesky families heartbeat native
+bambi_models evaluation compat errors
 """
 
 

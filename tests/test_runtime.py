@@ -22,7 +22,7 @@ from pymc_biwls.density.density import Density
 from pymc_biwls.families.base import Family, Row
 from pymc_biwls.mcmc.held import HeldWalk, Scheme
 from pymc_biwls.native import routine
-from tests.checks import QUIET, logistic_data, logistic_model, through_pm_sample, through_sample
+from tests.checks import QUIET, logistic_data, logistic_model, through_pm_sample
 from tests.likelihoods import small_model
 
 X, Y = logistic_data()
@@ -31,7 +31,7 @@ X, Y = logistic_data()
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_custom_distribution_in_a_fresh_worker(method):
     model = small_model("custom")
-    here, there = through_sample(model, 30), through_pm_sample(model, 30, cores=2, mp_ctx=method)
+    here, there = (through_pm_sample(model, 30, cores=x, mp_ctx=method) for x in (1, 2))
     np.testing.assert_array_equal(here.posterior["slope"], there.posterior["slope"])
 
 

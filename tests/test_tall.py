@@ -256,7 +256,7 @@ def test_the_interfaces_agree_and_the_log_names_the_test(caplog, monkeypatch):
     with caplog.at_level(logging.INFO, "pymc"):
         BIWLSMetropolis(model=(model := plain_model()))
     assert "40,000 distinct rows of y" in caplog.text and "reads a random few" in caplog.text
-    first, second = (fit(model, 300, cores=2) for fit in (through_sample, through_pm_sample))
+    first, second = through_sample(model, 300, cores=2), through_pm_sample(model, 300)
     np.testing.assert_array_equal(first.posterior["beta"], second.posterior["beta"])
 
 

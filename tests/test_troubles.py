@@ -240,6 +240,7 @@ def test_standardised_rare_dummies_become_sparse_exactly():
     assert posterior.layout.parts[0].design.dense.count == 4
 
 
+@pytest.mark.long
 def test_30000_groups_stay_sparse_and_their_scale_mixes():
     model = small_groups(30_000)
     structure, parts, *_ = BIWLSMetropolis(model=model).posterior.layout

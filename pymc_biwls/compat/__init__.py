@@ -3,6 +3,7 @@
 # ruff: noqa: F401
 import ctypes
 from collections.abc import Callable
+from multiprocessing import forkserver
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -139,6 +140,12 @@ def scan_step(output: Variable) -> ScanStep | None:
 def suits_gradient_sampler(variable: Variable) -> bool:
     """Whether PyMC would give this random variable to NUTS, given a gradient."""
     return max(STEP_METHODS, key=lambda method: method._competence(variable, True)) is pm.NUTS
+
+
+def preload_in_workers() -> None:
+    """Have a fork server that has yet to start import, once, what each worker would otherwise."""
+    modules = forkserver._forkserver._preload_modules  # type: ignore[attr-defined]
+    forkserver.set_forkserver_preload([*dict.fromkeys([*modules, f"{__name__}.preloaded"])])
 
 
 def default_cores() -> int:

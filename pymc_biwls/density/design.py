@@ -306,7 +306,7 @@ class Design:
     def _has_few_pairs(self) -> bool:
         """Whether one sparse product of all the columns costs less than joining several."""
         entries = self.rows * self.dense.count + len(self.entries.value)
-        return entries**2 / self.rows < _FEW_PAIRS
+        return entries**2 < _FEW_PAIRS * self.rows
 
     def _span(self, predictor: int) -> slice:
         return slice(self.dense_start[predictor], self.dense_start[predictor + 1])

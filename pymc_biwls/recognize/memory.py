@@ -23,7 +23,7 @@ _memories: WeakKeyDictionary[Model, Memory] = WeakKeyDictionary()
 
 class Memory:
     def __init__(self, parts: Sequence = (), settings: Any = None) -> None:
-        self._parts, self._settings = parts, settings
+        self.parts, self.settings = parts, settings
         self._results: dict[Hashable, Any] = {}
 
     def __reduce__(self) -> tuple:
@@ -36,8 +36,8 @@ class Memory:
         return self._results[name]
 
     def is_like(self, other: Memory) -> bool:
-        is_same = [*map(id, self._parts)] == [*map(id, other._parts)]
-        return is_same and self._settings == other._settings
+        is_same = [*map(id, self.parts)] == [*map(id, other.parts)]
+        return is_same and self.settings == other.settings
 
 
 def memory_of(model: Model) -> Memory:
