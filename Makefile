@@ -23,6 +23,8 @@ validate: $(READY)
 	$(BIN)/python -m tests.validation.calibration --sampled --output benchmark-results/sampled \
 		--models logistic "rare event" count ordinal mixed
 	$(BIN)/python -m tests.validation.sweep
+	$(BIN)/python -m tests.validation.gallery
+	$(BIN)/python -m tests.validation.long_nuts
 
 notebooks: $(READY)
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter nbconvert --to notebook --execute --inplace \

@@ -6,6 +6,7 @@ import arviz_stats
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+import pytest
 from pytensor.compile.mode import Mode
 from pytensor.graph.replace import vectorize_graph
 from scipy.special import logsumexp
@@ -35,6 +36,10 @@ def through_pm_sample(model, draws=1000, proposal="auto", **kwargs):
 def through_sample(model, draws=1000, **kwargs):
     options = {"chains": 2, "random_seed": 1, **QUIET, **kwargs}
     return pymc_biwls.sample(draws, model=model, **options)
+
+
+MOSTLY_SAMPLE = [through_sample, pytest.param(through_pm_sample, marks=pytest.mark.long)]
+"""Both interfaces, for tests that are too slow for the quick suite to run twice."""
 
 
 def mean_and_error(values):

@@ -59,11 +59,24 @@ OUTCOMES = {
 OUTCOME_OF = {family: outcome for outcome, names in OUTCOMES.items() for family in names.split()}
 
 
+FAMILIES = sorted(x for x in BUILTIN_FAMILIES if "multinomial" not in x)
+
+
 @pytest.mark.filterwarnings("ignore:The intercept is omitted")
-@pytest.mark.parametrize("family", sorted(x for x in BUILTIN_FAMILIES if "multinomial" not in x))
+@pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_for_one_outcome_is_read_row_by_row(family):
     model = bambi.Model(f"{OUTCOME_OF[family]} ~ x + (1|g)", DATA, family=family)
     assert (found := explain(model)).variables["taken"].all() and not found.notes
+
+
+@pytest.mark.filterwarnings("ignore:The intercept is omitted")
+@pytest.mark.parametrize(  # each compiles for seconds
+    "family",
+    [pytest.param(x, marks=[pytest.mark.long] * (k % 3 > 0)) for k, x in enumerate(FAMILIES)],
+)
+def test_every_family_for_one_outcome_has_its_density(family):
+    model = bambi.Model(f"{OUTCOME_OF[family]} ~ x + (1|g)", DATA, family=family)
+    model.build()
     assert_read_exactly(model.backend.model, spread=0.02)
 
 

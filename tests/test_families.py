@@ -12,6 +12,7 @@ from tests.checks import (
     assert_read_exactly,
     families,
     quadrature,
+    through_pm_sample,
     through_sample,
 )
 from tests.likelihoods import LIKELIHOODS, simulate, small_model
@@ -35,7 +36,15 @@ def test_finite_far_in_the_tails(name):
             assert np.isfinite(density.working_model([point]).gram).all()
 
 
-@pytest.mark.parametrize("proposal", ["auto", "gamerman"])
+@pytest.mark.parametrize(
+    ("proposal", "fit"),
+    [
+        ("auto", through_sample),
+        ("auto", through_pm_sample),
+        ("gamerman", through_sample),
+        pytest.param("gamerman", through_pm_sample, marks=pytest.mark.long),
+    ],
+)
 @pytest.mark.parametrize("name", LIKELIHOODS)
 def test_posterior_matches_quadrature(name, proposal, fit):
     posterior = fit(

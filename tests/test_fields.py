@@ -14,6 +14,7 @@ from pymc_biwls.density.density import Density
 from pymc_biwls.geometry.whitening import Whitened
 from pymc_biwls.recognize.reader import recognize
 from tests.checks import (
+    MOSTLY_SAMPLE,
     assert_distribution,
     assert_expectation,
     assert_read_exactly,
@@ -121,6 +122,7 @@ KNOWN = {  # by long NUTS runs: each mean and sd, and the rounding of those figu
 
 
 @pytest.mark.parametrize("name", KNOWN)
+@pytest.mark.parametrize("fit", MOSTLY_SAMPLE)
 def test_known_answers(name, fit):
     case = cases.FIELD_MODELS[name]
     posterior = fit(case.build() if name in ("bym2", "pima-gp") else case.centred(), 600).posterior

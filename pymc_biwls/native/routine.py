@@ -24,10 +24,10 @@ import pytensor
 import scipy
 from llvmlite import ir
 from numba.core.cgutils import raw_memmove
-from numba.extending import intrinsic
+from numba.extending import intrinsic, is_jitted
 
-from pymc_biwls.compat import address_of, define, reference_counts
-from pymc_biwls.compat.inlining import Inlined, table_caller
+from pymc_biwls.compat import address_of, define, reference_counts, tables
+from pymc_biwls.compat.inlining import Inlined
 
 _SIGNATURE = numba.void(numba.types.CPointer(numba.int64), numba.int64)
 _PROTOTYPE = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
@@ -133,7 +133,10 @@ def source_digest(*files: str) -> str:
     """Hash the given source files, this folder and the compilers' versions, for a cache key."""
     versions = (package.__version__ for package in (numba, pymc, pytensor, scipy))
     digest = hashlib.sha256(" ".join(versions).encode())
-    for path in [*sorted(Path(__file__).parent.glob("*.py")), *map(Path, files)]:
+    for path in [
+        *sorted(Path(__file__).parent.glob("*.py")),
+        *map(Path, [tables.__file__, *files]),
+    ]:
         digest.update(path.read_bytes())
     return digest.hexdigest()
 
@@ -207,7 +210,7 @@ def bind(function: Callable, *arguments: Any) -> Routine:
 @cache
 def _key_of(function: Any) -> str:
     """From the files of all the jitted functions that it can call by name."""
-    visible = [x.py_func for x in function.py_func.__globals__.values() if hasattr(x, "py_func")]
+    visible = [x.py_func for x in function.py_func.__globals__.values() if is_jitted(x)]
     return source_digest(*sorted({x.__code__.co_filename for x in [function.py_func, *visible]}))
 
 
@@ -283,7 +286,7 @@ def _load(name: str, key: str, build: Callable[[], Callable], arguments: Sequenc
     entry = define(
         f"def biwls_{name}(table, order): run(table, order)",
         f"biwls_{name}",
-        {"run": table_caller(build_once, tuple(map(_numba_type, arguments)))},
+        {"run": tables.table_caller(build_once, tuple(map(_numba_type, arguments)))},
         key=hashlib.sha256(f"{key} {_described(arguments)}".encode()).hexdigest(),
     )
     return numba.cfunc(_SIGNATURE, cache=pytensor.config.numba__cache)(entry)
