@@ -125,7 +125,7 @@ class Chain:
 def common_warm_up(posterior: Posterior, rng: np.random.Generator, tune: int) -> Adaptation | None:
     """As much of a warm-up as is quick and easy, run once for all the chains of one seed.
 
-    Its time goes to Python, which chains could only take turns at.
+    Much of its time goes to Python, which chains could only take turns at.
     """
     layout = posterior.split or posterior.layout
     is_plain = len(posterior.modes) == 1 and not posterior.coordinates.given
@@ -141,8 +141,9 @@ def common_warm_up(posterior: Posterior, rng: np.random.Generator, tune: int) ->
         state = warm_up.begin(mode.metric)
         while state.wanted and is_brisk(state.scheme, layout):
             walk.use(state.metric, state.scheme)
-            state = warm_up.update(state, walk.advance(state.wanted))
-        state = state._replace(scheme=state.scheme._replace(guide=None))  # a thread's own
+            if (later := warm_up.update(state, walk.advance(state.wanted))).scheme.guide:
+                break  # a guide is one thread's own
+            state = later
         posterior.warm_ups.clear()
         posterior.warm_ups[key] = state
     return state

@@ -9,13 +9,14 @@ from pymc_biwls.mcmc.held import MAX_SUBSTEPS, Scheme
 
 _CHEAP = 30_000  # a sub-step of that work costs less than a record does
 _SUBSTEP_OVERHEAD = 4000  # work, which only the smallest models notice
-BRISK = 2e5  # work in a transition, up to which a warm-up's Python takes longer than its draws
+_BRISK = 2e5  # work in a transition, up to which the search takes longer than the draws
 _SKEWED = 2.6  # the fineness from which a posterior has slow tails that a short window misses
 _CORRELATION, _CHEAP_CORRELATION = 0.25, 0.15  # from draw to draw, that repeats bring it down to
 MOST_REPEATS = 4
 ROAMING = 1.2  # turns, which a scale needs if it roams beyond its metric, and noise never asks
 _LOOSE = 1 / 8  # the sd of a log scale whose variance lies within four sds of zero
-_COSTLY = 3e6  # work in a transition from which more draws serve as well as more repeats
+COSTLY = 3e6  # work in a transition from which more draws serve as well as more repeats
+_TIGHT = 0.05  # the sd of a log scale that 200 groups give, and at which it is nearly Normal
 _STAYS = 0.04  # the share of draws that may repeat the last, where a test of rows rejects
 _CREEPING = 0.15  # a mobility that is far below any noise, even in the shortest window
 _UNFIT = 0.9  # a correlation that leaves one effective draw in twenty
@@ -23,6 +24,15 @@ _UNFIT = 0.9  # a correlation that leaves one effective draw in twenty
 
 def is_cheap(layout: Layout) -> bool:
     return Scheme().work(layout) < _CHEAP
+
+
+def has_loose_scales(layout: Layout, metric: Metric) -> bool:
+    """Whether some scale may have a long tail, which only a long window shows."""
+    structure = layout.structure
+    if structure.fields or len(structure.local_scales):
+        return structure.has_scales
+    sds = metric.sds[structure.head.searchsorted(structure.drivers)]
+    return structure.has_scales and bool((sds > _TIGHT).any())
 
 
 def is_stalled(layout: Layout, draws: Batch) -> bool:
@@ -49,7 +59,7 @@ def with_repeats(layout: Layout, metric: Metric, scheme: Scheme, draws: Batch) -
     doubt = np.full(structure.size, largest_noise(draws.coordinates))
     doubt[structure.head] = largest_noise(draws.coordinates[:, structure.head])
     is_latent = len(structure.effects.coordinate) and not structure.is_linear
-    if is_latent and scheme.work(layout) < BRISK:  # its search outweighs a needless repeat
+    if is_latent and scheme.work(layout) < _BRISK:  # a needless repeat then costs little
         doubt[structure.head] = 0
     if structure.has_scales or scheme.fineness > _SKEWED:
         slow = np.union1d(structure.head_with_terms, structure.drivers).astype(int)
@@ -60,7 +70,7 @@ def with_repeats(layout: Layout, metric: Metric, scheme: Scheme, draws: Batch) -
             least = MOST_REPEATS - 1
     if scheme.guide:  # a short window misses the runs of rejections beside a steep side
         least = max(least, 2)
-    elif scheme.work(layout) > _COSTLY and not structure.has_scales:
+    elif scheme.work(layout) > COSTLY and not structure.has_scales:
         return scheme
     worst = (1 - mobility(draws.coordinates) - doubt).max(initial=wanted)
     return scheme._replace(repeats=_repeats_for(worst, wanted, least))

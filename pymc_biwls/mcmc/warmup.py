@@ -197,8 +197,9 @@ class WarmUp(NamedTuple):
         return state._replace(metric=metric, scheme=scheme, earlier=(own,))
 
     def _with_next_window(self, state: Adaptation, is_stalled: bool) -> Adaptation:
+        is_loose = closing.has_loose_scales(self._layout, state.metric)
         needed = _DRAWS_PER_SUBSTEP * (state.scheme.substeps - 0.5)
-        needed = min(needed + _DRAWS_FOR_SCALES * self.curvature.structure.has_scales, _USUAL_MOST)
+        needed = min(needed + _DRAWS_FOR_SCALES * is_loose, _USUAL_MOST)
         is_hard = _is_hard(state.scheme)
         is_short = is_hard or is_stalled or state.done < max(needed, self.at_least / 2)
         is_hasty = closing.is_cheap(self._layout) and state.scheme.fineness < _HASTY_BELOW
@@ -207,13 +208,13 @@ class WarmUp(NamedTuple):
             return state._replace(window=min(growth * state.window, _LONGEST_WINDOW), parts=parts)
         is_plain = needed <= _FIRST_WINDOW and state.done == state.window
         last = 0 if is_plain else min(state.window, _LONGEST_CLOSING)
-        last = _CLOSING_FOR_SCALES if self.curvature.structure.has_scales else last
+        last = _CLOSING_FOR_SCALES if is_loose else last
         return state._replace(window=last, parts=parts, is_closing=True)
 
 
 def is_brisk(scheme: Scheme, layout: Layout) -> bool:
     """Whether one warm-up may serve all chains. On a hard posterior each should try for itself."""
-    return scheme.work(layout) < closing.BRISK and not _is_hard(scheme)
+    return scheme.work(layout) < closing.COSTLY and not _is_hard(scheme)
 
 
 def _is_hard(scheme: Scheme) -> bool:
