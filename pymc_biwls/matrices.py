@@ -23,9 +23,9 @@ _RIDGE = 1e-12
 _LEAST_PIVOT = 3e-8  # twice the root of rounding error
 
 
-def is_small(rows: int, columns: int) -> bool:
+def is_small(rows: int, columns: int, work: float = _DENSE_WORK) -> bool:
     """Whether a matrix is best multiplied and factored densely, however many zeros it has."""
-    return rows * columns * min(rows, columns) <= _DENSE_WORK
+    return rows * columns * min(rows, columns) <= work
 
 
 def dense(matrix: Matrix) -> np.ndarray:
@@ -47,17 +47,13 @@ def lower_entries(matrix: Matrix) -> Sparse:
 
 def compact(matrix: Matrix) -> Matrix:
     """A sparse matrix is made dense if its zeros then cost less than sparse arithmetic does."""
-    if isinstance(matrix, np.ndarray) or _is_tiny(*matrix.shape):
+    if isinstance(matrix, np.ndarray) or is_small(matrix.shape[0], matrix.shape[1], _TINY_WORK):
         return dense(matrix)
     return CSR(matrix)
 
 
-def _is_tiny(rows: int, columns: int) -> bool:
-    return rows * columns * min(rows, columns) <= _TINY_WORK
-
-
 def diagonal(entries: np.ndarray) -> Matrix:
-    if _is_tiny(size := len(entries), size):
+    if is_small(size := len(entries), size, _TINY_WORK):
         return np.diag(entries)
     return CSR((entries, np.arange(size), np.arange(size + 1)), (size, size))
 

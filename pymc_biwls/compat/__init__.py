@@ -70,22 +70,22 @@ def define(source: str, name: str, names: dict[str, Any], key: str | None = None
 
 def ready_for_gradient(output: Variable) -> Variable:
     """As PyMC prepares a log density: stabilised, and minus infinity where a check fails."""
-    graph = FunctionGraph(outputs=[output], clone=True, copy_inputs=False)
-    in2out(local_check_parameter_to_ninf_switch).rewrite(graph)
-    return rewrite_pregrad(graph.outputs[0])
+    return rewrite_pregrad(_rewritten([output], in2out(local_check_parameter_to_ninf_switch))[0])
+
+
+def _rewritten(outputs: list[Variable], rewriter: Any) -> list[Variable]:
+    graph = FunctionGraph(outputs=outputs, clone=True, copy_inputs=False)
+    rewriter.rewrite(graph)
+    return graph.outputs
 
 
 def with_constants_folded(outputs: list[Variable]) -> list[Variable]:
-    graph = FunctionGraph(outputs=outputs, clone=True, copy_inputs=False)
-    topo_constant_folding.rewrite(graph)
-    return graph.outputs
+    return _rewritten(outputs, topo_constant_folding)
 
 
 def with_whole_updates(outputs: list[Variable]) -> list[Variable]:
     """A batch of indexed updates as one, which the Python linker would otherwise loop over."""
-    graph = FunctionGraph(outputs=outputs, clone=True, copy_inputs=False)
-    in2out(local_blockwise_inc_subtensor).rewrite(graph)
-    return graph.outputs
+    return _rewritten(outputs, in2out(local_blockwise_inc_subtensor))
 
 
 def jit_graph(inputs: list[Variable], outputs: list[Variable], for_python: bool) -> Callable:

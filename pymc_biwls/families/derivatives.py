@@ -14,7 +14,8 @@ from pymc_biwls.compat import ops
 from pymc_biwls.evaluation import Evaluator, operation
 from pymc_biwls.families.special import trigamma
 
-_TRIALS, _ROUNDING = 12, 1e-9
+_TRIALS = 12  # points, at all of which a slope that is not zero would hardly vanish
+_ROUNDING = 1e-9  # far above what cancellation leaves of a slope, and far below a true one
 _FINE_STEP = 1e-6  # relative, for a score, which must be smooth enough to be differenced in turn
 
 
