@@ -14,7 +14,7 @@ from pytensor.graph.replace import graph_replace
 from pymc_biwls.geometry.dense_transport import DenseMap
 from pymc_biwls.geometry.field_transport import FieldMap
 from pymc_biwls.geometry.metric import Metric
-from pymc_biwls.geometry.transport import LAG
+from pymc_biwls.geometry.transport import BATCH
 from pymc_biwls.mcmc import kernel
 from pymc_biwls.posterior import Posterior
 
@@ -59,8 +59,9 @@ def transport(posterior: Posterior, metric: Metric, u: Variable) -> tuple[Variab
     links = pt.zeros((count, structure.size))[owners, effects.link_source]
     links = links.set(values[effects.link_scale])[:, effects.coordinate]
     coupling = sp.csr_array(held.coupling[::-1], shape=(count, count)).toarray()
-    coupling += np.tril(
-        np.matmul(held.loadings[:, 1], held.loadings[:, 0].T, dtype=float), -LAG - 1
+    batch = np.arange(count) // BATCH
+    coupling += np.matmul(held.loadings[1], held.loadings[0].T, dtype=float) * (
+        batch[:, None] > batch
     )
     deviation = x[head] - held.head_centre
     places, powers, shares = held.following

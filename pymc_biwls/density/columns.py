@@ -33,8 +33,12 @@ def aligned_zeros(*shape: int) -> np.ndarray:
 class StoredColumns:
     """`blocks` is (blocks, columns, BLOCK), padded with zeros."""
 
-    def __init__(self, blocks: np.ndarray) -> None:
-        self.blocks, self.count = blocks, blocks.shape[1]
+    def __init__(self, memory: np.ndarray) -> None:
+        self.memory, self.count = memory, memory.shape[1]
+
+    @property
+    def blocks(self) -> np.ndarray:
+        return self.memory
 
     @classmethod
     def of(cls, columns: Sequence[np.ndarray] | np.ndarray, rows: int) -> StoredColumns:
@@ -50,13 +54,44 @@ class StoredColumns:
 
     def take(self, rows: Rows) -> StoredColumns:
         if isinstance(rows, slice):
-            return StoredColumns(self.blocks[rows.start // BLOCK : -(-rows.stop // BLOCK)])
+            return type(self)(self.memory[rows.start // BLOCK : -(-rows.stop // BLOCK)])
         return StoredColumns.of(self.blocks[rows // BLOCK, :, rows % BLOCK].T, len(rows))
 
     def matrix(self, columns: slice = slice(None), scale: np.ndarray | float = 1.0) -> np.ndarray:
         """A copy, as (columns, padded rows), times a `scale` of shape (blocks, BLOCK)."""
         part = self.blocks[:, columns].transpose(1, 0, 2)
         return np.multiply(part, scale, order="C").reshape(len(part), part.shape[1] * BLOCK)
+
+
+class ColumnsByRow(StoredColumns):
+    """Columns too many for a block to stay in cache, in `memory` of (blocks, BLOCK, columns)."""
+
+    def __init__(self, memory: np.ndarray) -> None:
+        self.memory, self.count = memory, memory.shape[2]
+
+    @classmethod
+    def in_place_of(cls, stored: StoredColumns) -> ColumnsByRow:
+        """It takes over the memory of `stored`."""
+        memory = stored.memory.reshape(-1, BLOCK, stored.count)
+        for old, new in zip(stored.memory, memory, strict=True):
+            new[:] = old.T
+        return cls(memory)
+
+    @property
+    def blocks(self) -> np.ndarray:
+        return self.memory.mT
+
+    def take(self, rows: Rows) -> StoredColumns:
+        if isinstance(rows, slice):
+            return super().take(rows)
+        memory = aligned_zeros(-(-len(rows) // BLOCK), BLOCK, self.count)
+        source, target = (x.reshape(-1, self.count) for x in (self.memory, memory))
+        source.take(rows, axis=0, out=target[: len(rows)], mode="clip")  # which needs no buffer
+        return ColumnsByRow(memory)
+
+    def matrix(self, columns: slice = slice(None), scale: np.ndarray | float = 1.0) -> np.ndarray:
+        part = self.memory[..., columns] * np.expand_dims(scale, -1)
+        return part.reshape(len(part) * BLOCK, part.shape[2]).T
 
 
 class BorrowedColumns:

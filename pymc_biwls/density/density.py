@@ -12,8 +12,11 @@ from pymc_biwls.density.columns import LINE
 from pymc_biwls.density.layout import Layout, Part
 from pymc_biwls.density.leaves import Leaves
 from pymc_biwls.density.row_pass import bind_pass, room_for_weights
+from pymc_biwls.density.runs import ONLY_BLOCK, add_product, add_transposed
+from pymc_biwls.density.stages import Moves, on_either_side
 from pymc_biwls.matrices import Matrix, Squared, block_diagonal, compact, finite
 from pymc_biwls.native.routine import VALUE, WEIGHTS, Halt, bind, in_order, in_parallel
+from pymc_biwls.native.vector_math import clear
 
 _SHARD_WORK = 2_000_000  # half a millisecond, against a tenth of that to wake a thread
 _MAX_SHARDS = 8
@@ -59,18 +62,19 @@ class Density:
             self._weights.append(weights)
         pieces = zip(layout.term_code, map(self.leaves.views, priors.other_terms), strict=True)
         other_terms = [code.bind_gradient(*views, tape.log_f) for code, views in pieces]
-        there, back = layout.operators
+        mixing = layout.mixing_runs, ONLY_BLOCK
         scalings = (stages.scale_effects, stages.scale_effects_back) * bool(len(effects.coordinate))
         scaling = [bind(stage, effects, tape) for stage in scalings]
         self._to_multipliers = [
             *scaling[:1],
-            bind(stages.sparse_product, there, tape.values, multipliers),
+            bind(clear, multipliers),
+            bind(add_product, *mixing, tape.values, multipliers),
         ]
         self.terms = in_order(
             [
                 *self._to_multipliers,
                 *passes,
-                bind(stages.sparse_product, back, self._scores, tape.adjoint),
+                bind(add_transposed, *mixing, self._scores, tape.adjoint),
                 *scaling[1:],
                 bind(stages.normal_prior, priors.mean, priors.precision, tape),
                 *other_terms,
@@ -154,6 +158,12 @@ class Density:
         self._tape.coordinates[:] = coordinates
         self._other_terms(work=0)
         return finite(self._tape.gradient)
+
+    def other_secants(self, coordinates: np.ndarray, moves: Moves) -> np.ndarray:
+        """(moves, read): the fall in that gradient across each move, over its length."""
+        tape = self._tape
+        sides = finite(on_either_side(self._other_terms, tape, tape.gradient, coordinates, moves))
+        return (sides[1] - sides[0]) / (2 * moves.steps[:, None])
 
     def working_model(self, points: Sequence[np.ndarray] | np.ndarray) -> WorkingModel:
         """The last is kept if it took a pass over tall data, and no other step can change it."""

@@ -8,10 +8,12 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import scipy.sparse as sp
 
+from pymc_biwls.compat.csr import CSR
 from pymc_biwls.density import many_classes
 from pymc_biwls.density.design import Design
 from pymc_biwls.density.field_layout import FieldLayout, lay_out_fields
 from pymc_biwls.density.least_squares import compressed
+from pymc_biwls.density.runs import Runs
 from pymc_biwls.density.sparsity import stored_for_speed
 from pymc_biwls.density.stages import Quadratic
 from pymc_biwls.errors import check_memory, too_wide
@@ -24,7 +26,6 @@ from pymc_biwls.regression import (
     Structure,
     variable_sizes,
 )
-from pymc_biwls.sparse_cholesky import Sparse, for_routines
 
 _EFFECT_WORK, _FIELD_WORK = 100, 400  # of an effect's sweeps there and back, in dense entries
 _ROWS_PER_PAIR = 8  # of columns: a sample needs about p³/√n rows, each at 40 times the cost
@@ -91,8 +92,9 @@ class Layout(NamedTuple):
     parts: list[Part]
     mixing: sp.csr_array
     """From the values to the multipliers of all designs' columns, in their order."""
-    operators: tuple[Sparse, Sparse]
-    """For routines: `mixing` and its transpose."""
+    mixing_runs: Runs
+    scale_runs: Runs
+    """From the values to each effect's scale."""
     fields: FieldLayout | None
     leaf_code: list[UserCode]
     term_code: list[UserCode]
@@ -150,8 +152,10 @@ def lay_out(
         values = (mixing[x.multipliers].indices for x in loose)
         is_unsure = not concave or any((x != structure.size).any() for x in values)
         part = Part(likelihood.name, likelihood.family, design, is_unsure)
-        is_borrowed = with_effects and is_free and _is_tall(design, part.family)
-        parts.append(part if is_borrowed else part.stored())
+        if not (with_effects and is_free and _is_tall(design, part.family)):
+            part = part.stored()
+            part = part._replace(design=part.design.sorted_for_runs()) if is_free else part
+        parts.append(part)
         multipliers += [x.multipliers for x in predictors]
         dense += (own := [x.dense_multipliers for x in predictors])
         order += [*own, *(x.sparse_multipliers for x in predictors)]
@@ -173,8 +177,12 @@ def lay_out(
         raise too_wide(name, len(structure.head), MAX_DENSE_COEFFICIENTS)
     leaves, terms = [leaf for leaf, _ in structure.leaves], structure.priors.other_terms
     leaf_code, term_code = ([UserCode(*piece) for piece in pieces] for pieces in (leaves, terms))
-    operators = for_routines(mixing), for_routines(mixing.T.tocsr())
-    return Layout(structure, parts, mixing, operators, fields, leaf_code, term_code, has_few_rows)
+    scale = structure.effects.scale
+    scales = CSR(
+        (np.ones(len(scale)), scale, np.arange(len(scale) + 1)), (len(scale), mixing.shape[1])
+    )
+    runs = Runs.of(mixing), Runs.of(scales)
+    return Layout(structure, parts, mixing, *runs, fields, leaf_code, term_code, has_few_rows)
 
 
 def is_long(rows: int, columns: int) -> bool:

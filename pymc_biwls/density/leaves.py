@@ -6,6 +6,7 @@ import numpy as np
 
 from pymc_biwls.density import stages
 from pymc_biwls.density.layout import Layout
+from pymc_biwls.density.runs import ONLY_BLOCK, add_transposed
 from pymc_biwls.density.stages import Tape
 from pymc_biwls.native.routine import bind, in_order
 from pymc_biwls.regression import Effects, Piece
@@ -20,7 +21,8 @@ class Leaves:
 
     def __init__(self, layout: Layout, given: Mapping[str, np.ndarray]) -> None:
         self.structure = structure = layout.structure
-        lengths = structure.size, structure.size, *[layout.mixing.shape[1]] * 2, 1
+        count = len(structure.effects.coordinate)
+        lengths = structure.size, structure.size, *[layout.mixing.shape[1]] * 2, count, 1
         self.tape = tape = Tape(*map(np.zeros, lengths))
         # Unsigned, so that compiled code need not allow for indices that count from the end
         self.effects = Effects(*(indices.astype(np.uint64) for indices in structure.effects))
@@ -30,6 +32,9 @@ class Leaves:
         }
         forward = [bind(stages.begin, tape)]
         backward = [bind(stages.multiply_back, structure.products, tape)]
+        if count:
+            scales = layout.scale_runs, ONLY_BLOCK, tape.by_scale, tape.adjoint
+            backward.insert(0, bind(add_transposed, *scales))
         for code, (leaf, span) in zip(layout.leaf_code, structure.leaves, strict=True):
             arguments, gradients = self.views(leaf)
             forward.append(code.bind_value(arguments, tape.values[span]))

@@ -25,7 +25,7 @@ def _block(array: np.ndarray, k: int, count: int) -> np.ndarray:
 
 @loop
 def _scores(count: int, work: np.ndarray, data: np.ndarray, with_value: bool) -> None:
-    classes = len(data) // BLOCK - 1
+    classes = (len(data) - 1) // BLOCK
     log_f, total = _block(work, 2 * classes, count), _block(work, 2 * classes + 1, count)
     largest, repeats, trials = log_f, _block(data, 0, count), _block(work, 0, count)
     copy(work, largest)
@@ -70,7 +70,7 @@ def _value_rows(count: int, work: np.ndarray, data: np.ndarray, weights: np.ndar
 @loop
 def _weight_rows(count: int, work: np.ndarray, data: np.ndarray, weights: np.ndarray) -> None:
     """A score is the observed count less the expected one."""
-    classes = len(data) // BLOCK - 1
+    classes = (len(data) - 1) // BLOCK
     for k in range(classes):
         score, observed = _block(work, classes + k, count), _block(data, 1 + k, count)
         weight = _block(weights, k, count)

@@ -10,29 +10,27 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from pymc_biwls.compat import define
-from pymc_biwls.density import design as design_module
-from pymc_biwls.density import many_classes
-from pymc_biwls.density.columns import BLOCK, aligned_zeros, load_blocks
-from pymc_biwls.density.design import Design, SparseEntries
+from pymc_biwls.density import many_classes, products
+from pymc_biwls.density.columns import BLOCK, aligned_zeros
+from pymc_biwls.density.design import Design
+from pymc_biwls.density.products import Place, bind_products
 from pymc_biwls.families import SOURCE_FILES
 from pymc_biwls.families.base import Family
 from pymc_biwls.families.envelope import Span
 from pymc_biwls.families.expansion import weight_pairs
 from pymc_biwls.native import routine
-from pymc_biwls.native.routine import GRADIENT, ORDER, WEIGHTS, Routine, bind, call, loop, summing
+from pymc_biwls.native.routine import GRADIENT, ORDER, WEIGHTS, Routine, call, loop, summing
 from pymc_biwls.native.scalar_code import ScalarCode
 from pymc_biwls.native.user_code import graph_key
-from pymc_biwls.native.vector_math import VECTORS, log1p_unit
+from pymc_biwls.native.vector_math import VECTORS, clear, log1p_unit
 
 
-class Blocks(NamedTuple):
-    """Stored columns, or room for one block of borrowed ones, which the `loaders` fill."""
+class Handles(NamedTuple):
+    """Of the routines in `Products`."""
 
-    dense: np.ndarray
-    dense_start: np.ndarray
-    outcomes: np.ndarray
-    loaders: np.ndarray
-    loading: np.ndarray
+    begin: np.ndarray
+    around: np.ndarray
+    end: np.ndarray
 
 
 def bind_pass(
@@ -48,26 +46,16 @@ def bind_pass(
     At the order `WEIGHTS` it adds the rows' to `weights`.
     """
     outcomes, predictors = design.outcomes.count - 1, len(design.is_shared)
-    extent = np.array([blocks.start, blocks.stop, design.rows, design.model_rows])
-    loading, loaders = np.zeros(2, dtype=np.int64), []
-    arrays = [
-        aligned_zeros(1, x.count, BLOCK) if design.is_borrowed else x.blocks
-        for x in (design.dense, design.outcomes)
-    ]
-    for columns, block in zip((design.dense, design.outcomes), arrays, strict=True):
-        loaders += [bind(load_blocks, columns.table, loading, block)] if design.is_borrowed else []
-    handles = np.array([loader.handle for loader in loaders], dtype=np.int64)
-    dense, data = arrays[0], arrays[1].reshape(-1, design.outcomes.count * BLOCK)
-    if not design.is_borrowed and design.rows < min(BLOCK, design.dense.count):
-        # Few rows at a block's stride would crowd into a part of the cache.
-        dense = np.ascontiguousarray(dense[..., : design.rows + -design.rows % VECTORS])
-    rows = Blocks(dense, design.dense_start, data, handles, loading)
+    place = Place(np.zeros(1, int), *np.zeros((2, 2), int))
     work = aligned_zeros((2 * predictors + 2) * BLOCK)
-    weights = weights.reshape(-1, weights.shape[1] * BLOCK)
-    arguments = ORDER, extent, rows, design.entries, multipliers, sums, weights, work
+    *stages, data, tile = bind_products(design, place, multipliers, sums[1:], work)
+    handles = Handles(*(np.array([x.handle for x in stage], np.int64) for stage in stages))
+    extent = np.array([blocks.start, blocks.stop, design.rows, design.model_rows, tile])
+    data, weights = (x.reshape(-1, x.shape[1] * BLOCK) for x in (data, weights))
+    arguments = ORDER, extent, place, handles, data, sums, weights, work
     build = partial(_build, family, design.is_shared, outcomes)
     found = Routine("rows", f"{design.is_shared} {code_key(family, design)}", build, arguments)
-    found.parts = design, *loaders
+    found.parts = design, stages
     return found
 
 
@@ -88,7 +76,7 @@ def code_key(family: Family, design: Design) -> str:
     """For the cache of routines that are built from a family's graphs."""
     counts = len(design.is_shared), design.outcomes.count - 1
     digest = routine.source_digest(
-        __file__, design_module.__file__, many_classes.__file__, *SOURCE_FILES
+        __file__, products.__file__, many_classes.__file__, *SOURCE_FILES
     )
     return f"{family.name} {family.link} {_family_key(family, *counts)} {counts} {BLOCK} {digest}"
 
@@ -164,105 +152,47 @@ def _build(family: Family, is_shared: tuple[bool, ...], outcome_count: int) -> C
     def run(
         order: int,
         extent: np.ndarray,
-        design: Blocks,
-        sparse: SparseEntries,
-        multipliers: np.ndarray,
-        sums: np.ndarray,
+        place: Place,
+        handles: Handles,
+        outcomes: np.ndarray,
+        log_f: np.ndarray,
         weights: np.ndarray,
         work: np.ndarray,
     ) -> None:
-        first, stop, rows, is_merged = extent[0], extent[1], extent[2], extent[2] < extent[3]
-        dense_start = design.dense_start
-        entry_start, entry_slot, entry_column, entry_value = sparse
-        log_f, scores = sums[:1], sums[1:]
-        residuals = work[predictors * BLOCK :]
-        for block in range(first, stop):
-            count = min(BLOCK, rows - block * BLOCK)
-            design.loading[0], design.loading[1] = block * BLOCK, block * BLOCK + count
-            for loader in design.loaders:
-                call(loader, order)
-            held = 0 if len(design.loaders) else block
-            dense, data = design.dense[held], design.outcomes[held]
-            padded = count + -count % VECTORS
-            entries = range(np.uint64(entry_start[block]), np.uint64(entry_start[block + 1]))
+        rows, is_merged, tile = extent[2], extent[2] < extent[3], extent[4]
+        terms, factors = work[2 * predictors * BLOCK :], work[(2 * predictors + 1) * BLOCK :]
+        for block in range(extent[0], extent[1]):
+            count, data = min(BLOCK, rows - block * BLOCK), outcomes[min(block, len(outcomes) - 1)]
+            place.block[0] = block
+            place.rows[0], place.rows[1] = block * BLOCK, block * BLOCK + count
             for k in range(predictors):
-                span = dense_start[k], dense_start[k + 1]
-                _predict(dense, span, multipliers, work[k * BLOCK :], padded)
-            for entry in entries:
-                work[entry_slot[entry]] += entry_value[entry] * multipliers[entry_column[entry]]
+                clear(work[k * BLOCK : k * BLOCK + count + -count % VECTORS])
+            for handle in handles.begin:
+                call(handle, order)
 
-            if order == GRADIENT:
-                gradient_rows(count, work, data, weights[block])
-            else:
-                value_rows(count, work, data, weights[block])
-                terms, factors = (
-                    residuals[predictors * BLOCK :],
-                    residuals[(predictors + 1) * BLOCK :],
-                )
+            for first in range(0, count, tile):
+                length = min(tile, count - first)
+                place.tile[0], place.tile[1] = first, first + length
+                own = length, work[first:], data[first:], weights[block, first:]
+                call(handles.around[0], order)
+                if order == GRADIENT:
+                    gradient_rows(*own)
+                else:
+                    value_rows(*own)
+                if order == WEIGHTS:
+                    weight_rows(*own)
+                call(handles.around[1], order)
+
+            for handle in handles.end:
+                call(handle, order)
+            if order != GRADIENT:
                 if has_factor and is_merged:
                     _add_counted_logs(factors, data, terms, count)
                 elif has_factor:
                     log_f[0] += _log_product(factors, count)
                 log_f[0] += _sum(terms, count)
-            if order == WEIGHTS:
-                weight_rows(count, work, data, weights[block])
-
-            for k in range(predictors):
-                span = dense_start[k], dense_start[k + 1]
-                _collect(dense, span, residuals[k * BLOCK :], scores, count)
-            for entry in entries:
-                scores[entry_column[entry]] += entry_value[entry] * residuals[entry_slot[entry]]
 
     return run
-
-
-# Four columns at a time: one column would spend its time on loading and storing the other operand.
-
-
-@summing
-def _predict(
-    block: np.ndarray, span: tuple[int, int], beta: np.ndarray, eta: np.ndarray, count: int
-) -> None:
-    j, stop = span
-    for i in range(count):
-        eta[i] = 0.0
-    while j + 4 <= stop:
-        x0, x1, x2, x3 = block[j], block[j + 1], block[j + 2], block[j + 3]
-        b0, b1, b2, b3 = beta[j], beta[j + 1], beta[j + 2], beta[j + 3]
-        for i in range(count):
-            eta[i] += b0 * x0[i] + b1 * x1[i] + b2 * x2[i] + b3 * x3[i]
-        j += 4
-    while j < stop:
-        x0, b0 = block[j], beta[j]
-        for i in range(count):
-            eta[i] += b0 * x0[i]
-        j += 1
-
-
-@summing
-def _collect(
-    block: np.ndarray, span: tuple[int, int], residual: np.ndarray, scores: np.ndarray, count: int
-) -> None:
-    j, stop = span
-    while j + 4 <= stop:
-        x0, x1, x2, x3 = block[j], block[j + 1], block[j + 2], block[j + 3]
-        s0 = s1 = s2 = s3 = 0.0
-        for i in range(count):
-            s0 += x0[i] * residual[i]
-            s1 += x1[i] * residual[i]
-            s2 += x2[i] * residual[i]
-            s3 += x3[i] * residual[i]
-        scores[j] += s0
-        scores[j + 1] += s1
-        scores[j + 2] += s2
-        scores[j + 3] += s3
-        j += 4
-    while j < stop:
-        x0, s0 = block[j], 0.0
-        for i in range(count):
-            s0 += x0[i] * residual[i]
-        scores[j] += s0
-        j += 1
 
 
 @summing

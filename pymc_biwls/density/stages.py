@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_biwls.native.routine import copy, loop, summing
+from pymc_biwls.native.routine import VALUE, Routine, bind, call, copy, loop, summing
+from pymc_biwls.native.vector_math import clear
 from pymc_biwls.regression import Effects
-from pymc_biwls.sparse_cholesky import Sparse
+from pymc_biwls.sparse_cholesky import NEXT
 
 
 class Tape(NamedTuple):
@@ -17,6 +18,8 @@ class Tape(NamedTuple):
     values: np.ndarray
     adjoint: np.ndarray
     """The derivatives in the values."""
+    by_scale: np.ndarray
+    """The derivatives in each effect's scale, which are yet to be added to those."""
     log_f: np.ndarray
 
 
@@ -28,19 +31,54 @@ class Quadratic(NamedTuple):
     gram: np.ndarray
 
 
+class Moves(NamedTuple):
+    """A step in each of some coordinates, one at a time, and the places to `read` after it."""
+
+    coordinates: np.ndarray
+    steps: np.ndarray
+    read: np.ndarray
+
+
 @loop
 def assign(destination: tuple, source: tuple) -> None:
     for field in range(len(destination)):
         copy(source[field], destination[field])
 
 
+def on_either_side(
+    routine: Routine, tape: Tape, result: np.ndarray, point: np.ndarray, moves: Moves
+) -> np.ndarray:
+    """(2, moves, read): the `result` of `routine` after each move, and after its reverse."""
+    sides = np.empty((2, len(moves.steps), len(moves.read)))
+    handle, point = np.array([routine.handle]), np.ascontiguousarray(point)
+    bind(_on_either_side, handle, tape.coordinates, result, point, moves, sides)(work=sides.size)
+    return sides
+
+
+@loop
+def _on_either_side(
+    handle: np.ndarray,
+    coordinates: np.ndarray,
+    result: np.ndarray,
+    point: np.ndarray,
+    moves: Moves,
+    sides: np.ndarray,
+) -> None:
+    for side in range(2):
+        for k, moved in enumerate(moves.coordinates):
+            copy(point, coordinates)
+            coordinates[moved] += (1 - 2 * side) * moves.steps[k]
+            call(handle[0], VALUE)
+            for i, j in enumerate(moves.read):
+                sides[side, k, i] = result[j]
+
+
 @loop
 def begin(tape: Tape) -> None:
     size = len(tape.coordinates)
-    for j in range(size):
-        tape.values[j], tape.adjoint[j], tape.gradient[j] = tape.coordinates[j], 0.0, 0.0
-    for j in range(size, len(tape.values)):
-        tape.values[j] = tape.adjoint[j] = 0.0
+    copy(tape.coordinates, tape.values[:size])
+    for array in (tape.values[size:], tape.adjoint, tape.gradient, tape.by_scale):
+        clear(array)
     tape.values[size], tape.log_f[0] = 1.0, 0.0
 
 
@@ -63,14 +101,14 @@ def multiply_back(products: np.ndarray, tape: Tape) -> None:
 def linked(effects: Effects, tape: Tape, i: int) -> float:
     """The part of effect i's coefficient that comes from earlier effects."""
     total = 0.0
-    for k in range(effects.link_start[i], effects.link_start[i + 1]):
+    for k in range(effects.link_start[i], effects.link_start[np.uint64(i) + NEXT]):
         total += tape.values[effects.link_scale[k]] * tape.coordinates[effects.link_source[k]]
     return total
 
 
 @loop
 def linked_back(effects: Effects, tape: Tape, i: int, slope: float) -> None:
-    for k in range(effects.link_start[i], effects.link_start[i + 1]):
+    for k in range(effects.link_start[i], effects.link_start[np.uint64(i) + NEXT]):
         tape.adjoint[effects.link_scale[k]] += slope * tape.coordinates[effects.link_source[k]]
         tape.gradient[effects.link_source[k]] += slope * tape.values[effects.link_scale[k]]
 
@@ -78,26 +116,19 @@ def linked_back(effects: Effects, tape: Tape, i: int, slope: float) -> None:
 @loop
 def scale_effects(effects: Effects, tape: Tape) -> None:
     for i, j in enumerate(effects.coordinate):
-        own = tape.values[effects.scale[i]] * tape.coordinates[j]
-        tape.values[j] = own + linked(effects, tape, i)
+        tape.values[j] = tape.values[effects.scale[i]] * tape.coordinates[j]
+    for i in range(len(effects.coordinate) if len(effects.link_source) else 0):
+        tape.values[effects.coordinate[i]] += linked(effects, tape, i)
 
 
 @loop
 def scale_effects_back(effects: Effects, tape: Tape) -> None:
+    for i in range(len(effects.coordinate) if len(effects.link_source) else 0):
+        linked_back(effects, tape, i, tape.adjoint[effects.coordinate[i]])
     for i, j in enumerate(effects.coordinate):
         slope, tape.adjoint[j] = tape.adjoint[j], 0.0
         tape.gradient[j] += slope * tape.values[effects.scale[i]]
-        tape.adjoint[effects.scale[i]] += slope * tape.coordinates[j]
-        linked_back(effects, tape, i, slope)
-
-
-@loop
-def sparse_product(matrix: Sparse, x: np.ndarray, result: np.ndarray) -> None:
-    for row in range(len(result)):
-        total = 0.0
-        for k in range(matrix.start[row], matrix.start[row + 1]):
-            total += matrix.entry[k] * x[matrix.column[k]]
-        result[row] = total
+        tape.by_scale[i] = slope * tape.coordinates[j]
 
 
 @loop

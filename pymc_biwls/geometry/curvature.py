@@ -4,6 +4,7 @@ import numpy as np
 
 from pymc_biwls.compat.csr import CSR
 from pymc_biwls.density.density import Density, WorkingModel
+from pymc_biwls.density.stages import Moves, on_either_side
 from pymc_biwls.matrices import Matrix, compact, dense, finite, is_small
 from pymc_biwls.regression import coordinates_in
 
@@ -32,14 +33,15 @@ class Curvature:
 
     def value_jacobian(self, coordinates: np.ndarray) -> np.ndarray:
         """(values, drivers): the slopes of leaves and products, by central differences."""
-        slopes = np.zeros((self._mixing.shape[1], len(self.structure.drivers)))
-        for column, j in enumerate(self.structure.drivers):
-            step = difference_step(coordinates[j])
-            ahead, behind = map(self.density.leaves.at, _either_side(coordinates, j, step))
+        drivers, leaves, size = self.structure.drivers, self.density.leaves, self.structure.size
+        slopes = np.zeros((self._mixing.shape[1], len(drivers)))
+        if len(drivers):
+            steps, tape = difference_step(coordinates[drivers]), leaves.tape
+            moves = Moves(drivers, steps, np.arange(size, len(slopes)))
+            ahead, behind = on_either_side(leaves.forward, tape, tape.values, coordinates, moves)
             with np.errstate(all="ignore"):
-                slopes[:, column] = (ahead - behind) / (2 * step)
-        slopes[: self.structure.size] = 0
-        return finite(slopes)
+                slopes[size:] = finite((ahead - behind).T / (2 * steps))
+        return slopes
 
     def head_mixing(self, value_jacobian: np.ndarray) -> Matrix:
         """(columns, head): the slopes of the columns' multipliers."""
@@ -69,8 +71,7 @@ class Curvature:
         members = self.structure.head[active]
         slope = self.density.other_gradient(coordinates)[members]
         known = data_precision[active] + precision.diagonal()[active]
-        pairs = zip(members, known, strict=True)
-        secants = np.array([self._secant_over_one_sd(coordinates, *x)[members] for x in pairs])
+        secants = self._secants_over_one_sd(coordinates, members, known)
         secants = (secants + secants.T) / 2
         own = np.abs(secants.diagonal())
         # Where all is straight, the squared slope tells the scale, as far as nothing balances it.
@@ -92,35 +93,33 @@ class Curvature:
         precision = self.structure.priors.precision[effects]
         added, unknown = np.zeros(len(effects)), precision == 0
         if (members := effects[unknown & self._effects_with_terms]).size:
+            is_member = np.bincount(members, minlength=len(coordinates)) > 0
             # The slope at ±1, over that distance: positive for any prior with one peak near zero
-            centred = coordinates.copy()
-            centred[members] = 0
-            added[unknown & self._effects_with_terms] = self._secant(centred, members, 1.0)[members]
+            behind, ahead = (
+                self.density.other_gradient(np.where(is_member, side, coordinates))[members]
+                for side in (-1.0, 1.0)
+            )
+            added[unknown & self._effects_with_terms] = (behind - ahead) / 2
         added = np.maximum(abs(added), 0 if self.structure.fields else 1e-12) * unknown
         return precision + added, self.structure.priors.mean[effects]
 
-    def _secant_over_one_sd(self, coordinates: np.ndarray, moved: int, known: float) -> np.ndarray:
+    def _secants_over_one_sd(
+        self, coordinates: np.ndarray, members: np.ndarray, known: np.ndarray
+    ) -> np.ndarray:
         """The sd depends on the secant itself, so a narrow prior is closed in on."""
-        step = max(known, 1.0) ** -0.5
+        steps, left = np.fmax(known, 1.0) ** -0.5, np.arange(len(members))
+        secants = np.empty((len(members), len(members)))
         for _ in range(_MOST_HALVINGS):
-            secant = self._secant(coordinates, moved, step)
-            if step**2 * secant[moved] < _TOO_LONG:
+            moves = Moves(members[left], steps, members)
+            secants[left] = self.density.other_secants(coordinates, moves)
+            is_long = steps**2 * (own := secants[left, left]) >= _TOO_LONG
+            if not is_long.any():
                 break
-            step = max(min(step / 2, secant[moved] ** -0.5), step / 100)
-        return secant
-
-    def _secant(self, coordinates: np.ndarray, moved: np.ndarray | int, step: float) -> np.ndarray:
-        ahead, behind = map(self.density.other_gradient, _either_side(coordinates, moved, step))
-        return (behind - ahead) / (2 * step)
+            left, steps = left[is_long], steps[is_long]
+            steps = np.clip(own[is_long] ** -0.5, steps / 100, steps / 2)
+        return secants
 
 
-def difference_step(coordinate: float) -> float:
+def difference_step(coordinates: np.ndarray) -> np.ndarray:
     """Small beside a log scale's sd, and large beside the coordinate's rounding."""
-    return 1e-4 * max(1.0, 1e-3 * abs(coordinate))
-
-
-def _either_side(point: np.ndarray, moved: np.ndarray | int, step: float) -> np.ndarray:
-    sides = np.array([point, point])
-    sides[0, moved] += step
-    sides[1, moved] -= step
-    return sides
+    return 1e-4 * np.maximum(1.0, 1e-3 * abs(coordinates))

@@ -8,7 +8,7 @@ import scipy.sparse as sp
 from pymc_biwls.compat.csr import CSR
 from pymc_biwls.density.density import WorkingModel
 from pymc_biwls.geometry.curvature import Curvature
-from pymc_biwls.geometry.transport import LAG, Conditionals
+from pymc_biwls.geometry.transport import BATCH, Conditionals
 from pymc_biwls.matrices import (
     Factor,
     Matrix,
@@ -24,7 +24,7 @@ from pymc_biwls.matrices import (
 from pymc_biwls.native.routine import bind, loop
 from pymc_biwls.native.vector_math import VECTORS, add, dot
 from pymc_biwls.regression import FEW_LINKS, Structure
-from pymc_biwls.sparse_cholesky import Sparse, for_routines
+from pymc_biwls.sparse_cholesky import Sparse
 
 _WEAKEST = 1e-4  # a scale is held no smaller than this many of its effect's data sds
 
@@ -94,7 +94,7 @@ def _by_cholesky(precision: Matrix, own_prior: Matrix, right: np.ndarray) -> _El
         weight=np.maximum(rows.diagonal(), 0),
         head_coupling=pivots[:, None] * (lower @ shifts[:, 1:]),
         coupling=lower_entries(rows),
-        loadings=np.zeros((len(right), 2, 0), dtype=np.float32),
+        loadings=np.zeros((2, len(right), 0), dtype=np.float32),
     )
 
 
@@ -103,17 +103,19 @@ def _by_low_rank(
 ) -> _Eliminated:
     """For the precision R'R + diag(`prior`), where R has far fewer rows than columns."""
     is_used = root.any(axis=1)
-    root, loadings = root[is_used], np.empty((len(prior), 2, is_used.sum()))
-    loadings[:, 0], noise, weight = root.T, np.eye(len(root)), np.empty(len(prior))
+    root, loadings = root[is_used], np.empty((2, len(prior), is_used.sum()))
+    loadings[0], noise, weight = root.T, np.eye(len(root)), np.empty(len(prior))
     bind(_absorb, prior, loadings, noise, weight)()
-    lags = -np.arange(1, LAG + 1)
-    bands = [np.einsum("ik,ik->i", loadings[-k:, 1], loadings[:k, 0]) for k in lags]
+    batches = np.pad(loadings, [(0, 0), (0, -len(prior) % BATCH), (0, 0)])
+    columns, weighted = batches.reshape(2, -1, BATCH, len(root))
+    places = np.arange(len(columns) + 1)
+    within = sp.bsr_array((weighted @ columns.mT, places[:-1], places)).tocsr()
     alone = right / prior[:, None]
     return _Eliminated(
         shifts=alone - root.T @ (noise @ (root @ alone)) / prior[:, None],
         weight=weight,
-        head_coupling=loadings[:, 1] @ head_root[is_used],
-        coupling=for_routines(sp.diags_array(bands, offsets=lags, format="csr")),
+        head_coupling=loadings[1] @ head_root[is_used],
+        coupling=lower_entries(within[: len(prior)]),
         loadings=np.pad(loadings.astype(np.float32), [(0, 0), (0, 0), (0, -len(root) % VECTORS)]),
     )
 
@@ -122,7 +124,7 @@ def _by_low_rank(
 def _absorb(prior: np.ndarray, loadings: np.ndarray, noise: np.ndarray, weight: np.ndarray) -> None:
     """From the last effect up, integrate each into the rows' `noise`, held as its precision."""
     for i in range(len(prior) - 1, -1, -1):
-        column, weighted = loadings[i, 0], loadings[i, 1]
+        column, weighted = loadings[0, i], loadings[1, i]
         for k in range(len(noise)):
             weighted[k] = dot(noise[k], column)
         weight[i] = max(dot(weighted, column), 0.0)

@@ -18,12 +18,12 @@ import numpy as np
 from pymc_biwls.density.leaves import Leaves
 from pymc_biwls.density.stages import Tape, linked, linked_back
 from pymc_biwls.native.routine import GRADIENT, INVERSE, ORDER, Routine, bind, copy, loop, summing
-from pymc_biwls.native.vector_math import add, dot, exp, log
+from pymc_biwls.native.vector_math import add, add_dots, add_multiples, clear, dot, exp, sum_of_logs
 from pymc_biwls.regression import Effects
-from pymc_biwls.sparse_cholesky import Sparse
+from pymc_biwls.sparse_cholesky import NEXT, Sparse
 
-LAG = 4
-"""An effect's loadings reach none of the next few, whose sums then need not wait for it."""
+BATCH = 8
+"""Effects whose loadings are read together, and so cannot couple them to one another."""
 
 
 class Following(NamedTuple):
@@ -50,7 +50,7 @@ class Conditionals(NamedTuple):
     coupling: Sparse
     """The same for earlier effects: strictly lower triangular."""
     loadings: np.ndarray
-    """(effects, 2, rank): `loadings[i, 1] @ loadings[j, 0]` adds to that for each j < i - LAG."""
+    """(2, effects, rank): `loadings[1, i] @ loadings[0, j]` couples i to each earlier batch's j."""
     following: Following = Following()
 
     def routines(self, leaves: Leaves, u: np.ndarray, gradient: np.ndarray) -> list[Routine]:
@@ -151,29 +151,26 @@ def _sweep(
 ) -> None:
     """Lessen each effect's pull, and so its mean, by the deviations of those before it."""
     coupling, loaded, deviation = held.coupling, notes.loaded, notes.deviation
-    for k in range(len(loaded)):
-        loaded[k] = 0.0
-    for i, j in enumerate(effects.coordinate):
-        earlier = linked(effects, tape, i)
-        taken = held.weight[i] * earlier
-        for entry in range(coupling.start[i], coupling.start[i + 1]):
-            taken += coupling.entry[entry] * deviation[coupling.column[entry]]
-        if len(loaded) and i > LAG:
-            add(loaded, deviation[i - LAG - 1], held.loadings[i - LAG - 1, 0])
-            taken += dot(held.loadings[i, 1], loaded)
-        notes.pull[i] -= taken
-        notes.mean[i] -= notes.gain[i] * taken
-        if not inverted:
-            tape.coordinates[j] = notes.mean[i] + notes.spread[i] * u[i]
-        deviation[i] = earlier + notes.sigma[i] * tape.coordinates[j] - held.centre[i]
-
-
-@summing
-def _sum_of_logs(numbers: np.ndarray) -> float:
-    total = 0.0
-    for i in range(len(numbers)):
-        total += log(numbers[i])
-    return total
+    size, rank = len(u), (0, len(loaded))
+    batch = BATCH if len(loaded) else size
+    clear(loaded)
+    clear(deviation)
+    for first in range(0, size, batch):
+        members = first, min(first + batch, size)
+        if len(loaded):
+            add_dots(held.loadings[1], members, rank, loaded, deviation)
+        for i in range(np.uint64(first), np.uint64(members[1])):
+            j, earlier = effects.coordinate[i], linked(effects, tape, i)
+            taken = deviation[i] + held.weight[i] * earlier
+            for entry in range(coupling.start[i], coupling.start[i + NEXT]):
+                taken += coupling.entry[entry] * deviation[coupling.column[entry]]
+            notes.pull[i] -= taken
+            notes.mean[i] -= notes.gain[i] * taken
+            if not inverted:
+                tape.coordinates[j] = notes.mean[i] + notes.spread[i] * u[i]
+            deviation[i] = earlier + notes.sigma[i] * tape.coordinates[j] - held.centre[i]
+        if len(loaded):
+            add_multiples(held.loadings[0], members, rank, deviation, loaded)
 
 
 @loop
@@ -183,7 +180,7 @@ def colour_effects(
     """Set the effects' coordinates from their u, and add the log Jacobian to the tape."""
     _prepare(effects, held, notes, tape)
     if order != GRADIENT:
-        tape.log_f[0] += _sum_of_logs(notes.spread)
+        tape.log_f[0] += sum_of_logs(notes.spread)
     is_coupled = _is_coupled(effects, held)
     if is_coupled:
         _sweep(effects, held, notes, tape, u, order == INVERSE)
@@ -200,23 +197,25 @@ def _sweep_back(
     effects: Effects, held: Conditionals, notes: Notes, tape: Tape, by_z: np.ndarray
 ) -> None:
     coupling, by_deviation, by_loaded = held.coupling, notes.deviation, notes.loaded
-    for k in range(len(by_deviation)):
-        by_deviation[k] = 0.0
-    for k in range(len(by_loaded)):
-        by_loaded[k] = 0.0
-    for back in range(len(by_z)):
-        i = np.uint64(len(by_z) - 1 - back)
-        by_own = by_deviation[i]
-        if len(by_loaded) and back > LAG:
-            later = len(by_z) - back + LAG
-            add(by_loaded, -by_z[later] * notes.gain[later], held.loadings[later, 1])
-            by_own += dot(held.loadings[i, 0], by_loaded)
-        by_z[i] = tape.gradient[effects.coordinate[i]] + notes.sigma[i] * by_own
-        by_pull = by_z[i] * notes.gain[i]
-        tape.adjoint[effects.scale[i]] += by_own * notes.z[i]
-        for entry in range(coupling.start[i], coupling.start[i + 1]):
-            by_deviation[coupling.column[entry]] -= coupling.entry[entry] * by_pull
-        linked_back(effects, tape, i, by_own - held.weight[i] * by_pull)
+    size, rank = len(by_z), (0, len(by_loaded))
+    batch = BATCH if len(by_loaded) else size
+    clear(by_loaded)
+    clear(by_deviation)
+    for first in range((size - 1) // batch * batch, -1, -batch):
+        members = first, min(first + batch, size)
+        if len(by_loaded):
+            add_dots(held.loadings[0], members, rank, by_loaded, by_deviation)
+        for back in range(members[1] - first):
+            i = np.uint64(members[1] - 1 - back)
+            by_own = by_deviation[i]
+            by_z[i] = tape.gradient[effects.coordinate[i]] + notes.sigma[i] * by_own
+            by_deviation[i] = by_taken = -by_z[i] * notes.gain[i]
+            tape.by_scale[i] += by_own * notes.z[i]
+            for entry in range(coupling.start[i], coupling.start[i + NEXT]):
+                by_deviation[coupling.column[entry]] += coupling.entry[entry] * by_taken
+            linked_back(effects, tape, i, by_own + held.weight[i] * by_taken)
+        if len(by_loaded):
+            add_multiples(held.loadings[1], members, rank, by_deviation, by_loaded)
 
 
 @loop
@@ -234,8 +233,7 @@ def colour_effects_back(
     for i in range(len(by_z)):
         resistance = sigma[i] * held.weight[i] * (1 + by_z[i] * (mean[i] + z[i]))
         by_sigma[i] = boost[i] * spread[i] * spread[i] * (by_z[i] * pull[i] - resistance)
-    for i in range(len(by_z)):
-        tape.adjoint[effects.scale[i]] += by_sigma[i]
+    add(tape.by_scale, 1.0, by_sigma)
     by_pull, by_inverse_boost = gain, boost
     for i in range(len(by_z)):
         by_pull[i] *= by_z[i]

@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_biwls.density.stages import Tape
-from pymc_biwls.native.routine import loop, summing
-from pymc_biwls.native.vector_math import log
+from pymc_biwls.native.routine import loop
+from pymc_biwls.native.vector_math import sum_of_logs
 
 
 class Warp(NamedTuple):
@@ -58,12 +58,9 @@ def apply_warp(warp: Warp, notes: np.ndarray, tape: Tape) -> None:
         tape.coordinates[np.uint64(j)] = notes[0, k]
 
 
-@summing
+@loop
 def add_warp_jacobian(warp: Warp, notes: np.ndarray, tape: Tape) -> None:
-    total = 0.0
-    for k in range(len(warp.coordinate)):
-        total += log(notes[1, k])
-    tape.log_f[0] += total
+    tape.log_f[0] += sum_of_logs(notes[1])
 
 
 @loop

@@ -18,6 +18,8 @@ from pymc_biwls.native.routine import loop, summing
 VECTORS = 16
 """Numbers that a loop takes at a time, leaving any rest to a slow one."""
 
+Span = tuple[int, int]
+
 _LOG2_HIGH = 0.6931471803691238  # its trailing zero bits make `k * _LOG2_HIGH` exact
 _LOG2_LOW = 1.9082149292705877e-10
 _LOG2 = math.log(2)
@@ -108,6 +110,69 @@ def dot(x: np.ndarray, y: np.ndarray) -> float:
 def add(x: np.ndarray, multiple: float, y: np.ndarray) -> None:
     for i in range(len(x)):
         x[i] += multiple * y[i]
+
+
+@loop
+def clear(x: np.ndarray) -> None:
+    for i in range(len(x)):
+        x[i] = 0.0
+
+
+@summing
+def sum_of_logs(x: np.ndarray) -> float:
+    total = 0.0
+    for i in range(len(x)):
+        total += log(x[i])
+    return total
+
+
+# Four rows at a time: one row would spend its time on loading and storing the other operand.
+
+
+@summing
+def add_multiples(
+    matrix: np.ndarray, rows: Span, columns: Span, x: np.ndarray, result: np.ndarray
+) -> None:
+    """`result[columns] += x[rows] @ matrix[rows, columns]`"""
+    (j, stop), first, last = rows, np.uint64(columns[0]), np.uint64(columns[1])
+    while j + 4 <= stop:
+        m0, m1, m2, m3 = matrix[j], matrix[j + 1], matrix[j + 2], matrix[j + 3]
+        x0, x1, x2, x3 = x[j], x[j + 1], x[j + 2], x[j + 3]
+        for i in range(first, last):
+            result[i] += x0 * m0[i] + x1 * m1[i] + x2 * m2[i] + x3 * m3[i]
+        j += 4
+    while j < stop:
+        m0, x0 = matrix[j], x[j]
+        for i in range(first, last):
+            result[i] += x0 * m0[i]
+        j += 1
+
+
+@summing
+def add_dots(
+    matrix: np.ndarray, rows: Span, columns: Span, x: np.ndarray, result: np.ndarray
+) -> None:
+    """`result[rows] += matrix[rows, columns] @ x[columns]`"""
+    (j, stop), first, last = rows, np.uint64(columns[0]), np.uint64(columns[1])
+    while j + 4 <= stop:
+        m0, m1, m2, m3 = matrix[j], matrix[j + 1], matrix[j + 2], matrix[j + 3]
+        s0 = s1 = s2 = s3 = 0.0
+        for i in range(first, last):
+            s0 += m0[i] * x[i]
+            s1 += m1[i] * x[i]
+            s2 += m2[i] * x[i]
+            s3 += m3[i] * x[i]
+        result[j] += s0
+        result[j + 1] += s1
+        result[j + 2] += s2
+        result[j + 3] += s3
+        j += 4
+    while j < stop:
+        m0, s0 = matrix[j], 0.0
+        for i in range(first, last):
+            s0 += m0[i] * x[i]
+        result[j] += s0
+        j += 1
 
 
 @loop
