@@ -42,6 +42,11 @@ MOSTLY_SAMPLE = [through_sample, pytest.param(through_pm_sample, marks=pytest.ma
 """Both interfaces, for tests that are too slow for the quick suite to run twice."""
 
 
+def quick(names, *chosen):
+    """As parameters, of which the quick suite runs the `chosen`."""
+    return [pytest.param(x, marks=() if x in chosen else pytest.mark.long) for x in names]
+
+
 def mean_and_error(values):
     """The mean of (chain, draw) values and its Monte Carlo standard error."""
     values = np.asarray(values, dtype=float)

@@ -31,7 +31,10 @@ def edit_kernel(monkeypatch):
     "check",
     [
         test_geometry.test_paths_that_are_often_retried,
-        lambda: test_known_answers.test_skewed_posterior_closely("gamerman"),
+        pytest.param(
+            lambda: test_known_answers.test_skewed_posterior_closely("gamerman"),
+            marks=pytest.mark.long,
+        ),
     ],
     ids=["auto", "gamerman"],
 )
@@ -56,6 +59,7 @@ def test_density_of_a_leap_dropped(edit_kernel):
         test_geometry.test_leaps_alone_carry_a_chain_whose_paths_go_nowhere()
 
 
+@pytest.mark.long
 def test_log_determinant_dropped(edit_kernel):
     def without_determinant(proposal, beta):
         return kernel.log_noise_density(proposal.factor.T @ (beta - proposal.mean)).sum()

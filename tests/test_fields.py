@@ -19,12 +19,13 @@ from tests.checks import (
     assert_expectation,
     assert_read_exactly,
     exact_summary,
+    quick,
     through_sample,
 )
 from tests.densities import interpreted, spreads_compared
 from tests.fields import FIELDS, LATTICE, ROWS, START, TIMES, field_model, on_a_grid, scale
 
-COMPILED = ["AR(2) with a constant", "islands", "two covariances", "process and walk"]
+COMPILED = ["AR(2) with a constant", "islands", "two covariances"]
 
 
 @pytest.mark.parametrize("name", FIELDS)
@@ -53,9 +54,7 @@ def assert_whitening_is_exact(posterior):
         np.testing.assert_allclose(whitened.through(point.coordinates).u, u, atol=1e-6)
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=() if x in COMPILED else pytest.mark.long) for x in FIELDS]
-)
+@pytest.mark.parametrize("name", quick(FIELDS, *COMPILED))
 def test_the_factor_follows_the_hyperparameters_and_the_noise(name):
     with pm.Model() as model:
         pm.Normal("y", pm.Normal("a") + FIELDS[name](), scale("noise"), observed=np.sin(3 * TIMES))
@@ -99,6 +98,7 @@ def test_gaps_and_forecasts_are_drawn_with_the_field(fit):
         assert_distribution(draws, y[seen] @ gain[:, k], sds[k], least_ess=0.5)
 
 
+@pytest.mark.long
 def test_a_factor_that_drops_entries_still_gives_exact_draws(monkeypatch):
     monkeypatch.setattr(field_layout, "_FREE_WORK", 60)
     monkeypatch.setattr(field_layout, "_WORK_FOR_AN_EFFECT", 0)
@@ -121,7 +121,7 @@ KNOWN = {  # by long NUTS runs: each mean and sd, and the rounding of those figu
 }
 
 
-@pytest.mark.parametrize("name", KNOWN)
+@pytest.mark.parametrize("name", quick(KNOWN, *KNOWN.keys() - {"pima-gp"}))
 @pytest.mark.parametrize("fit", MOSTLY_SAMPLE)
 def test_known_answers(name, fit):
     case = cases.FIELD_MODELS[name]

@@ -7,7 +7,7 @@ import pytest
 
 from pymc_biwls.geometry.whitening import Whitening
 from pymc_biwls.native.routine import bind, in_order, loop
-from tests.checks import Z_LIMIT
+from tests.checks import Z_LIMIT, quick
 from tests.fields import field_model
 from tests.joint_distribution import largest_z
 from tests.likelihoods import LIKELIHOODS, small_model
@@ -25,9 +25,7 @@ def mixed_model():
 
 
 @pytest.mark.parametrize("proposal", ["auto", "gamerman"])
-@pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=() if x == "logit" else pytest.mark.long) for x in LIKELIHOODS]
-)
+@pytest.mark.parametrize("name", quick(LIKELIHOODS, "logit"))
 def test_every_family(name, proposal):
     assert largest_z(small_model(name, rows=4), REPLICATIONS, proposal) < Z_LIMIT
 
@@ -43,10 +41,8 @@ KINDS_OF_FIELD = [
 ]
 
 
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(x, marks=() if x == "cumsum" else pytest.mark.long) for x in KINDS_OF_FIELD],
-)
+@pytest.mark.long
+@pytest.mark.parametrize("name", KINDS_OF_FIELD)
 def test_every_kind_of_field(name):
     assert largest_z(field_model(name), FIELD_REPLICATIONS) < Z_LIMIT
 

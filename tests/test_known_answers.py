@@ -71,7 +71,7 @@ def test_one_coefficient(name, fit):
     assert_distribution(fit(model, 8000).posterior["b"], *answer)
 
 
-@pytest.mark.parametrize("proposal", ["auto", "gamerman"])
+@pytest.mark.parametrize("proposal", ["auto", pytest.param("gamerman", marks=pytest.mark.long)])
 def test_skewed_posterior_closely(proposal):
     with pm.Model() as model:
         logit(normal(2), 4, 5)

@@ -70,7 +70,7 @@ def test_pm_sample_gets_independent_draws_where_they_are_cheap():
 
 
 @pytest.mark.parametrize("cores", [1, 2])
-@pytest.mark.parametrize("other", ["Metropolis", "NUTS"])
+@pytest.mark.parametrize("other", ["Metropolis", pytest.param("NUTS", marks=pytest.mark.long)])
 def test_beside_another_step(other, cores):
     """The other step moves the mean of the prior, and a term of the predictor."""
     with pm.Model():

@@ -26,6 +26,7 @@ from tests.checks import (
     assert_same_posterior,
     logistic_model,
     quadrature,
+    quick,
     through_pm_sample,
     through_sample,
 )
@@ -38,10 +39,6 @@ ROWS = 40_000
 # These families' bounds are of any use only within a smaller radius, or on more than eight rows.
 LOOSE = {"zero-inflated negative binomial", "student t", "ordered probit"}
 MORE_ROWS = {"student t": 64}
-
-
-def quick(names, *chosen):
-    return [pytest.param(x, marks=() if x in chosen else pytest.mark.long) for x in names]
 
 
 def light_and_heavy(model):

@@ -9,17 +9,16 @@ from tests.checks import (
     assert_distribution,
     assert_read_exactly,
     quadrature,
+    quick,
     through_pm_sample,
     through_sample,
 )
 from tests.wrappers import WRAPPED, wrapped_model
 
-QUICK = ["Censored Poisson", "Censored Gamma", "hurdle NegativeBinomial", "logaddexp", "xlogy"]
+QUICK = ["Censored Poisson", "hurdle NegativeBinomial", "logaddexp", "xlogy"]
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=() if x in QUICK else pytest.mark.long) for x in WRAPPED]
-)
+@pytest.mark.parametrize("name", quick(WRAPPED, *QUICK))
 def test_posterior_matches_quadrature(name):
     model = wrapped_model(name)
     for fit in (through_sample, through_pm_sample):
