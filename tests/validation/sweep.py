@@ -9,6 +9,7 @@ its last numeric one (negative binomial for small counts, Normal otherwise).
 import argparse
 import hashlib
 import sys
+from collections import namedtuple
 from contextlib import redirect_stdout
 from itertools import islice
 from pathlib import Path
@@ -25,6 +26,9 @@ from pymc_biwls.benchmark.runner import run_once
 from pymc_biwls.benchmark.samplers import Settings
 
 DISAGREES_FROM = 5.0
+CAP = 10  # seconds
+
+Run = namedtuple("Run", "ess r_hat seconds draws")
 
 
 def problems():
@@ -64,45 +68,53 @@ def build(X, y, is_binary):
     return model
 
 
-def measure(name, X, y, is_binary):
+def runs(sampler, model, seeds):
+    """Those that finish. A seed that passes the cap, or finds nutpie no start, is the last."""
+    for seed in seeds:
+        try:
+            posterior, seconds, _ = run_once(sampler, model, Settings(cap=CAP), seed)
+        except RuntimeError:
+            if sampler == "sample":
+                raise
+            return
+        if posterior is None:
+            return
+        found = diagnostics(draws := flattened(posterior))
+        yield Run(min(found["bulk_ess"], found["tail_ess"]), found["r_hat"], seconds, draws)
+
+
+def speed(runs):
+    return np.median([run.ess / run.seconds for run in runs])
+
+
+def measure(name, X, y, is_binary, seeds):
     model = build(X, y, is_binary)
     row = {"data": name, "family": model["y"].owner.op.name, "rows": len(X), "columns": X.shape[1]}
-    draws = {}
-    for label, sampler in [("ours", "sample"), ("nuts", "nutpie-low-rank")]:
-        try:
-            posterior, seconds, _ = run_once(sampler, model, Settings(cap=8), 1)
-        except ImproperPosteriorError:
-            residual = np.linalg.lstsq(X, y)[0] @ X.T - y
-            assert np.abs(residual).max() < 1e-9 * np.abs(y).max(), "refused, yet not a perfect fit"
-            return row | {"refused": True}
-        except RuntimeError:
-            if label == "ours":
-                raise
-            continue  # nutpie found no starting point
-        if posterior is not None:
-            draws[label] = flattened(posterior)
-            found = diagnostics(draws[label])
-            ess = min(found["bulk_ess"], found["tail_ess"])
-            row |= {
-                f"{label}_ess": ess,
-                f"{label}_r_hat": found["r_hat"],
-                f"{label}_seconds": seconds,
-            }
-    if row.get("nuts_r_hat", np.inf) < 1.02 and row["nuts_ess"] > 100:
-        row["disagreement"] = disagreement(draws["ours"], draws["nuts"])
-        row["ratio"] = row["ours_ess"] / row["ours_seconds"] * row["nuts_seconds"] / row["nuts_ess"]
+    try:
+        run_once("sample", model, Settings(draws=10), 0)  # warms the caches
+    except ImproperPosteriorError:
+        residual = np.linalg.lstsq(X, y)[0] @ X.T - y
+        assert np.abs(residual).max() < 1e-9 * np.abs(y).max(), "refused, yet not a perfect fit"
+        return row | {"refused": True}
+    ours, *peers = (list(runs(x, model, seeds)) for x in ("sample", "nutpie", "nutpie-low-rank"))
+    row |= {"ours_ess": min(x.ess for x in ours), "ours_r_hat": max(x.r_hat for x in ours)}
+    if settled := [x.draws for peer in peers for x in peer if x.r_hat < 1.02 and x.ess > 100]:
+        pooled = np.concatenate([x.draws for x in ours]), np.concatenate(settled)
+        row["disagreement"] = disagreement(*pooled)
+        row["ratio"] = speed(ours) / max(map(speed, filter(None, peers)))
     return row
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=103)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
     parser.add_argument("--output", type=Path, default=Path("benchmark-results"))
     options = parser.parse_args()
     options.output.mkdir(parents=True, exist_ok=True)
     rows = []
     for problem in islice(problems(), options.count):
-        rows.append(measure(*problem))
+        rows.append(measure(*problem, options.seeds))
         print(len(rows), problem[0], flush=True)
         table = pd.DataFrame(rows)
         table.to_csv(options.output / "sweep.csv", index=False, float_format="%.4g")
