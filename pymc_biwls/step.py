@@ -195,9 +195,8 @@ class BIWLSMetropolis(compat.BlockedStep):
             self._resume(self._chain, point)
         if not progress.ahead:
             # While nothing else moves, draws are made ahead, many to a call of compiled code.
-            uses_blas = (
-                posterior.options.proposal == "gamerman" or posterior.layout.structure.fields
-            )
+            layout, is_textbook = posterior.layout, posterior.options.proposal == "gamerman"
+            uses_blas = is_textbook or layout.structure.fields or layout.is_wide
             with one_blas_thread() if uses_blas else nullcontext():
                 self._queue(self._chain, self._chain.draw(1 if self._chain.given else left))
         values, stats = progress.ahead.popleft()

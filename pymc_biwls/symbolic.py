@@ -15,6 +15,7 @@ from pymc_biwls.geometry.dense_transport import DenseMap
 from pymc_biwls.geometry.field_transport import FieldMap
 from pymc_biwls.geometry.metric import Metric
 from pymc_biwls.geometry.transport import BATCH
+from pymc_biwls.geometry.wide_transport import WideMap
 from pymc_biwls.mcmc import kernel
 from pymc_biwls.posterior import Posterior
 
@@ -55,6 +56,9 @@ def transport(posterior: Posterior, metric: Metric, u: Variable) -> tuple[Variab
         )
         z, log_jacobian = _coloured(u[first:], *field)
         return x[held.coordinate.astype(int)].set(z), log_head_jacobian + log_jacobian
+    if isinstance(held, WideMap):
+        z, log_jacobian = _through_rows(held, values[effects.scale], x[head], u[first:])
+        return x[effects.coordinate].set(z), log_head_jacobian + log_jacobian
     sigma, owners = values[effects.scale], np.repeat(range(count), np.diff(effects.link_start))
     links = pt.zeros((count, structure.size))[owners, effects.link_source]
     links = links.set(values[effects.link_scale])[:, effects.coordinate]
@@ -74,6 +78,18 @@ def transport(posterior: Posterior, metric: Metric, u: Variable) -> tuple[Variab
     right = sigma * pull + held.prior_precision * held.prior_mean + precision**0.5 * u[first:]
     z = pt.linalg.solve_triangular(pt.diag(precision) + sigma[:, None] * coupled, right, lower=True)
     return x[effects.coordinate].set(z), log_head_jacobian - pt.log(precision).sum() / 2
+
+
+def _through_rows(held: WideMap, sigma: Variable, head: Variable, u: Variable) -> tuple:
+    deviation, identity = head - held.head_centre, np.eye(len(held.residuals))
+    boost = pt.exp(pt.dot(held.rates, deviation))
+    scaled = boost * sigma * held.root.T
+    residuals = boost * (held.residuals - pt.dot(deviation, held.coupling))
+    factor, solve = pt.linalg.cholesky(identity + scaled @ scaled.T), pt.linalg.solve
+    white = solve(factor, residuals) - solve(factor + identity, scaled @ u)
+    w = u + solve(factor.T, white) @ scaled
+    log_jacobian = np.log(held.prior_sd).sum() - pt.log(pt.diagonal(factor)).sum()
+    return held.prior_mean + held.prior_sd * w, log_jacobian
 
 
 def _sparse_field(held: FieldMap, values: Variable, x: Variable) -> tuple:

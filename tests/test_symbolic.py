@@ -12,6 +12,7 @@ from pymc_biwls.mcmc.transition import Plan, run_transitions
 from tests.fields import FIELDS, ROWS
 from tests.test_curves import wide_term
 from tests.test_priors import EFFECTS, X, Y
+from tests.test_wide import factored_through_the_rows
 
 TERMS = {"plain": lambda: X @ pm.Cauchy("b", 0, 2.5, shape=3)}
 TERMS |= {name: EFFECTS[name][1] for name in ("nested", "correlated", "student t", "horseshoe")}
@@ -21,14 +22,14 @@ TERMS |= {
 }
 TERMS["curved"] = lambda: pm.Normal("top", 2) * pt.tanh(EFFECTS["nested"][1]() + X[:, 1])
 TERMS["noisy"] = TERMS["nested"]
-TERMS["wide"] = lambda: wide_term(len(Y), 400)
+TERMS["wide"] = TERMS["saturated"] = lambda: wide_term(len(Y), 400)
 
 
 @pytest.mark.parametrize("name", TERMS)
 def test_same_moves_from_the_same_noise(name):
     with pm.Model():
         eta = pm.Normal("a") + TERMS[name]()
-        if name == "noisy":
+        if name in ("noisy", "saturated"):
             pm.Normal("y", eta, pm.HalfNormal("noise"), observed=Y)
         else:
             pm.Bernoulli("y", logit_p=eta, observed=Y)
@@ -37,6 +38,10 @@ def test_same_moves_from_the_same_noise(name):
     chain = Chain(posterior, posterior.initial_point, rng)
     chain.disperse()
     walk, metric = chain.walk, chain.walk.whitened.metric
+    if name == "saturated":
+        list(chain.warm_up())
+        held = factored_through_the_rows(posterior).conditionals
+        walk.use(metric := walk.whitened.metric._replace(conditionals=held), walk.scheme)
     u, noise, angle, log_uniform = inputs = [*pt.dvectors(2), *pt.dscalars(2)]
     moved, log_ratio = symbolic.transition(
         posterior, metric, u, noise, angle, substeps, log_uniform

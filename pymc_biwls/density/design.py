@@ -20,7 +20,8 @@ _MERGE_BELOW = 0.85  # the share of distinct rows under which merging repays its
 _MERGE_SAMPLE = 20_000
 _CHUNK_ENTRIES = 2**17, 2**19  # a few megabytes, on which Python's share of the work is small
 _LEAST_CHUNKS = 16  # so that the threads' copies stay small beside a borrowed design
-_BY_ROW_FROM = 512  # columns of a predictor, a block of which fills a megabyte of cache
+# Columns of a predictor. Few rows would crowd a part of the cache, and a block of 512 fills it.
+_BY_ROW_FROM = 64, 512
 _WORTH_SORTING = 16 * SHORTEST_RUN  # lone entries, which a thousand draws read in a millisecond
 
 
@@ -90,7 +91,7 @@ class Design:
         if not self.is_borrowed:
             return self
         whole = self.part(slice(0, self.rows))
-        if np.diff(self.dense_start).max() > _BY_ROW_FROM:
+        if np.diff(self.dense_start).max() > np.clip(self.rows, *_BY_ROW_FROM):
             whole.dense = ColumnsByRow.in_place_of(whole.dense)
         return whole
 

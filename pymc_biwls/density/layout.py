@@ -30,6 +30,8 @@ from pymc_biwls.regression import (
 _EFFECT_WORK, _FIELD_WORK = 100, 400  # of an effect's sweeps there and back, in dense entries
 _ROWS_PER_PAIR = 8  # of columns: a sample needs about p³/√n rows, each at 40 times the cost
 _COLUMNS_PER_ROW = 3
+_MOST_SATURATED = 300  # rows, from which factoring them costs more than the sub-steps that it saves
+_VAGUEST = 100  # a prior's sd over the outcomes' size, beyond which that factor loses its digits
 _TALL_WORK = 5e5  # from which a thousand passes take longer than bounding the rows
 
 
@@ -100,6 +102,8 @@ class Layout(NamedTuple):
     term_code: list[UserCode]
     is_wide: bool
     """Whether the rows are so few that the effects' metric is best held through them."""
+    is_saturated: bool
+    """Whether, besides, they are Normal rows whose sampled noise the coefficients can take up."""
 
     @property
     def spans(self) -> list[slice]:
@@ -162,7 +166,11 @@ def lay_out(
     is_plain = with_effects and not (structure.fields or len(structure.effects.link_source))
     is_plain &= not any(part.is_looped for part in parts)
     rows = sum(part.design.rows for part in parts)
-    has_few_rows = is_plain and is_wide(rows, sum(part.design.dense.count for part in parts))
+    columns = sum(part.design.dense.count for part in parts)
+    is_saturated = is_plain and not as_read and _is_saturated(regression)
+    has_few_rows = is_saturated or (is_plain and is_wide(rows, columns))
+    if is_saturated:
+        structure = _with_coefficients(regression)
     if with_effects and not is_small(len(structure.head), len(structure.head)):
         in_dense_columns = mixing[np.concatenate(dense[:1] if has_few_rows else dense)].indices
         structure = _with_sparse_effects(structure, in_dense_columns)
@@ -182,7 +190,9 @@ def lay_out(
         (np.ones(len(scale)), scale, np.arange(len(scale) + 1)), (len(scale), mixing.shape[1])
     )
     runs = Runs.of(mixing), Runs.of(scales)
-    return Layout(structure, parts, mixing, *runs, fields, leaf_code, term_code, has_few_rows)
+    return Layout(
+        structure, parts, mixing, *runs, fields, leaf_code, term_code, has_few_rows, is_saturated
+    )
 
 
 def is_long(rows: int, columns: int) -> bool:
@@ -198,6 +208,29 @@ def is_wide(rows: int, columns: int) -> bool:
 def _is_tall(design: Design, family: Family) -> bool:
     is_large = is_long(design.rows, design.columns) and design.work > _TALL_WORK
     return is_large and family.envelope is not None
+
+
+def _is_saturated(regression: Regression) -> bool:
+    structure, likelihoods, mixing = regression
+    rows = sum(x.rows for x in likelihoods)
+    if not 0 < rows <= min(sum(len(x.predictors[0].dense) for x in likelihoods), _MOST_SATURATED):
+        return False
+    return all(
+        family.is_least_squares
+        and predictors[-1].is_constant()
+        and (mixing[predictors[-1].multipliers].indices != structure.size).any()
+        for _, family, predictors, *_ in likelihoods
+    )
+
+
+def _with_coefficients(regression: Regression) -> Structure:
+    """Those under Normal priors become effects: their sds follow the noise, as no head's can."""
+    structure, likelihoods, mixing = regression
+    noises = mixing[np.concatenate([x.predictors[-1].multipliers for x in likelihoods])].indices
+    stays = [noises, structure.head_with_terms, structure.drivers, structure.products.ravel()]
+    new = np.setdiff1d(structure.head, np.concatenate(stays))
+    vaguest = _VAGUEST * max(abs(x.outcomes[0]).max() for x in likelihoods)
+    return structure.with_effects(new[structure.priors.precision[new] * vaguest**2 > 1])
 
 
 def _with_sparse_effects(structure: Structure, in_dense_columns: np.ndarray) -> Structure:

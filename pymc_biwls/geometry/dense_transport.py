@@ -10,21 +10,27 @@ as its transpose, so `lift[j, i]` is Λᵢⱼ.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numba
 import numpy as np
-from llvmlite import ir
-from numba.extending import get_cython_function_address, intrinsic
 
 from pymc_biwls.density.leaves import Leaves
 from pymc_biwls.density.stages import Tape
+from pymc_biwls.geometry.lapack import (
+    OVER_TRIANGLE,
+    TIMES,
+    TIMES_TRIANGLE,
+    Library,
+    by_triangle,
+    factorise,
+    fortran,
+    library,
+    solve_lower,
+    solve_upper,
+)
 from pymc_biwls.native.routine import INVERSE, ORDER, Routine, bind, copy, loop
 from pymc_biwls.native.vector_math import add, dot
 from pymc_biwls.regression import Entries
-
-_FUNCTIONS = "blas dtrmm", "blas dtrsm", "blas dgemm", "lapack dpotrf"
-_TIMES_TRIANGLE, _OVER_TRIANGLE, _TIMES, _CHOLESKY = range(4)
 
 
 class DenseMap(NamedTuple):
@@ -43,30 +49,10 @@ class DenseMap(NamedTuple):
 
     def routines(self, leaves: Leaves, u: np.ndarray, gradient: np.ndarray) -> list[Routine]:
         """From the effects' `u` to the tape or back, and from the tape to `gradient`."""
-        size, names = len(u), map(str.split, _FUNCTIONS)
-        addresses = [get_cython_function_address(f"scipy.linalg.cython_{x}", y) for x, y in names]
-        letters = (np.array([ord(letter)], dtype=np.uint8) for letter in "LRNT")
-        order, status = np.array([[size], [0]], dtype=np.int32)
-        library = Library._make(
-            [np.array(addresses), *letters, order, status, np.ones(1), np.zeros(1)]
-        )
+        size = len(u)
         work = DenseWork(*np.zeros((5, size, size)), *np.zeros((7, size)))
-        shared = self, library, work, leaves.tape
+        shared = self, library(size), work, leaves.tape
         return [bind(colour_dense, ORDER, *shared, u), bind(colour_dense_back, *shared, gradient)]
-
-
-class Library(NamedTuple):
-    """Fortran takes every argument by its address. "L" means both left and lower."""
-
-    address: np.ndarray
-    L: np.ndarray
-    R: np.ndarray
-    N: np.ndarray
-    T: np.ndarray
-    order: np.ndarray
-    status: np.ndarray
-    one: np.ndarray
-    zero: np.ndarray
 
 
 class DenseWork(NamedTuple):
@@ -86,47 +72,6 @@ class DenseWork(NamedTuple):
     by_boost: np.ndarray
 
 
-@intrinsic
-def _fortran(typing_context: Any, address: Any, arrays: Any) -> tuple:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        values = (builder.extract_value(arguments[1], k) for k in range(len(arrays)))
-        data = [
-            context.make_array(x)(context, builder, y).data
-            for x, y in zip(arrays, values, strict=True)
-        ]
-        prototype = ir.FunctionType(ir.VoidType(), [pointer.type for pointer in data])
-        builder.call(builder.inttoptr(arguments[0], prototype.as_pointer()), data)
-        return context.get_dummy_value()
-
-    return numba.void(numba.int64, arrays), generate
-
-
-@loop
-def _by_triangle(
-    f: Library,
-    function: int,
-    side: np.ndarray,
-    form: np.ndarray,
-    triangle: np.ndarray,
-    x: np.ndarray,
-) -> None:
-    n = f.order
-    _fortran(f.address[function], (side, f.L, form, f.N, n, n, f.one, triangle, n, x, n))
-
-
-@loop
-def _solve_lower(factor: np.ndarray, x: np.ndarray) -> None:
-    for j in range(len(x)):
-        x[j] /= factor[j, j]
-        add(x[j + 1 :], -x[j], factor[j, j + 1 :])
-
-
-@loop
-def _solve_upper(factor: np.ndarray, x: np.ndarray) -> None:
-    for j in range(len(x) - 1, -1, -1):
-        x[j] = (x[j] - dot(x[j + 1 :], factor[j, j + 1 :])) / factor[j, j]
-
-
 @loop
 def _prepare(held: DenseMap, f: Library, work: DenseWork, tape: Tape) -> None:
     """All that depends on the head alone, with the log Jacobian."""
@@ -143,9 +88,9 @@ def _prepare(held: DenseMap, f: Library, work: DenseWork, tape: Tape) -> None:
         work.lift[lifting.column[t], i] = work.boost[i] * tape.values[lifting.factor[t]]
 
     copy(held.weights, work.weighted)
-    _by_triangle(f, _TIMES_TRIANGLE, f.R, f.N, work.lift, work.weighted)
+    by_triangle(f, TIMES_TRIANGLE, f.R, f.N, work.lift, work.weighted)
     copy(work.weighted, work.factor)
-    _by_triangle(f, _TIMES_TRIANGLE, f.L, f.T, work.lift, work.factor)
+    by_triangle(f, TIMES_TRIANGLE, f.L, f.T, work.lift, work.factor)
     for j in range(size):
         add(work.factor[j], 1.0, held.fixed_precision[j, :size])
         work.mean[j] = dot(work.lift[j], work.pull) - held.fixed_precision[j, size]
@@ -155,10 +100,8 @@ def _prepare(held: DenseMap, f: Library, work: DenseWork, tape: Tape) -> None:
             work.factor[i, prior.column[t]] += entry
         else:
             work.mean[i] -= entry
-    _fortran(f.address[_CHOLESKY], (f.L, f.order, work.factor, f.order, f.status))
-    for j in range(size):
-        tape.log_f[0] -= math.log(work.factor[j, j]) if f.status[0] == 0 else math.nan
-    _solve_lower(work.factor, work.mean)
+    tape.log_f[0] -= factorise(f, work.factor)
+    solve_lower(work.factor, work.mean, 0.0)
 
 
 @loop
@@ -171,7 +114,7 @@ def colour_dense(
         return
     for i in range(len(u)):
         work.white[i] = work.moved[i] = work.mean[i] + u[i]
-    _solve_upper(work.factor, work.moved)
+    solve_upper(work.factor, work.moved, 0.0)
     for i, j in enumerate(held.coordinate):
         tape.coordinates[j] = work.moved[i]
 
@@ -193,18 +136,18 @@ def colour_dense_back(
     twice, by_lift, by_right = work.by_precision, work.by_lift, work.moved
     for i, j in enumerate(held.coordinate):
         gradient[i] = tape.gradient[j]
-    _solve_lower(work.factor, gradient)
+    solve_lower(work.factor, gradient, 0.0)
     copy(gradient, by_right)
-    _solve_upper(work.factor, by_right)
+    solve_upper(work.factor, by_right, 0.0)
     # Twice the derivative in LL' is L'⁻¹ML⁻¹, where M mirrors the lower triangle of L' times L's.
     for i in range(size):
         for j in range(i + 1):
             twice[i, j] = twice[j, i] = -work.white[i] * gradient[j] - gradient[i] * work.mean[j]
         twice[i, i] -= 1.0
-    _by_triangle(f, _OVER_TRIANGLE, f.L, f.T, work.factor, twice)
-    _by_triangle(f, _OVER_TRIANGLE, f.R, f.N, work.factor, twice)
-    _fortran(
-        f.address[_TIMES],
+    by_triangle(f, OVER_TRIANGLE, f.L, f.T, work.factor, twice)
+    by_triangle(f, OVER_TRIANGLE, f.R, f.N, work.factor, twice)
+    fortran(
+        f.address[TIMES],
         (f.N, f.N, n, n, n, f.one, work.weighted, n, twice, n, f.zero, by_lift, n),
     )
 

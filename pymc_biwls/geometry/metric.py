@@ -9,9 +9,10 @@ from pymc_biwls.geometry.dense_transport import DenseMap
 from pymc_biwls.geometry.field_transport import FieldMap
 from pymc_biwls.geometry.transport import Conditionals
 from pymc_biwls.geometry.warp import Warp
+from pymc_biwls.geometry.wide_transport import WideMap
 from pymc_biwls.matrices import Factor
 
-EffectMap = Conditionals | FieldMap | DenseMap
+EffectMap = Conditionals | FieldMap | DenseMap | WideMap
 
 _PRIOR_DRAWS = 3.0  # how many draws the uncorrected metric is worth
 

@@ -58,7 +58,12 @@ def climb(
             tolerance = 0.5 + 1e-3 * structure.size
     best, last_move, fallen = None, np.zeros(structure.size), -np.inf
     for _ in range(iterations):
-        whitened = Whitened(curvature.density, fit_metric(curvature, [coordinates], held))
+        try:
+            whitened = Whitened(curvature.density, fit_metric(curvature, [coordinates], held))
+        except FloatingPointError:
+            if best is None or fallen == -np.inf:
+                raise
+            return best._replace(is_summit=True)  # it fell on into a spike, as below
         here = whitened.through(coordinates)
         step = here.gradient
         moved = None if step @ step < tolerance else _line_search(whitened, here)

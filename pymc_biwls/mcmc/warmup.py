@@ -15,6 +15,7 @@ from pymc_biwls.geometry.metric import Metric
 from pymc_biwls.geometry.rates import with_following
 from pymc_biwls.geometry.skew import refitted_warp
 from pymc_biwls.geometry.whitening import Whitened
+from pymc_biwls.geometry.wide_fitting import fit_wide
 from pymc_biwls.mcmc import closing
 from pymc_biwls.mcmc.batch import Batch, joined, largest_noise
 from pymc_biwls.mcmc.held import MAX_SUBSTEPS, Scheme
@@ -176,14 +177,17 @@ class WarmUp(NamedTuple):
         is_told = old.conditionals is None and len(head) >= _DRAWS_PER_COORDINATE * structure.size
         is_dear = len(structure.head) > _HEAD_FOR_A_PASS * draws.statistic("substeps").sum()
         metric = old if is_told or is_dear else fit_metric(self.curvature, points).in_place_of(old)
-        if self._layout.is_wide:  # whose mode may lie where the scales are too small to matter
+        is_first = state.done == state.window  # its spread is partly the drift from the start
+        if not is_first and (wide := fit_wide(self.curvature, old, draws.coordinates)):
+            metric = metric._replace(conditionals=wide)
+        elif self._layout.is_wide:  # whose mode may lie where the scales are too small to matter
             metric = with_following(self.curvature, metric, points)
         if state.scheme.is_walled:
             metric = old.matched(head)._replace(conditionals=metric.conditionals)
         else:
             metric = metric.corrected(head, gradients)
         metric = metric._replace(local=old.local.corrected(local, by_local))
-        if state.done == state.window:  # its spread is partly the drift from the start
+        if is_first:
             return state._replace(metric=metric)
         if state.scheme.fineness > _STEEP and not structure.has_scales:
             metric = metric.widened(head)
