@@ -54,3 +54,11 @@ def test_the_noise_has_its_long_tail_towards_zero(columns):
     height = -0.5 * (np.log(variances) + (y @ vectors) ** 2 / variances).sum(axis=1)
     answer = exact_summary(grid, height + grid - np.exp(2 * grid) / 2)
     assert_distribution(np.log(through_sample(model).posterior["noise"]), *answer)
+
+
+def test_an_effect_that_no_row_holds():
+    with pm.Model() as model:
+        mean, noise = pm.Flat("mean"), pm.LogNormal("noise", 0, 0.5)
+        pm.Normal("y", mean, noise, observed=[1.0])
+        pm.Normal("next", mean, noise)
+    assert_distribution(np.log(through_sample(model).posterior["noise"]), 0, 0.5)

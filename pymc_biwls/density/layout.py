@@ -1,18 +1,22 @@
 """Lay a regression out for speed. Nothing here changes its density."""
 
 from collections.abc import Container
-from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import NamedTuple, Protocol
 
 import numpy as np
 import scipy.sparse as sp
 
-from pymc_biwls.compat.csr import CSR
 from pymc_biwls.density import many_classes
 from pymc_biwls.density.design import Design
 from pymc_biwls.density.field_layout import FieldLayout, lay_out_fields
 from pymc_biwls.density.least_squares import compressed
+from pymc_biwls.density.roles import (
+    can_take_up_the_noise,
+    with_coefficients,
+    with_local_scales,
+    with_sparse_effects,
+)
 from pymc_biwls.density.runs import Runs
 from pymc_biwls.density.sparsity import stored_for_speed
 from pymc_biwls.density.stages import Quadratic
@@ -24,14 +28,11 @@ from pymc_biwls.regression import (
     MAX_DENSE_COEFFICIENTS,
     Regression,
     Structure,
-    variable_sizes,
 )
 
 _EFFECT_WORK, _FIELD_WORK = 100, 400  # of an effect's sweeps there and back, in dense entries
 _ROWS_PER_PAIR = 8  # of columns: a sample needs about p³/√n rows, each at 40 times the cost
 _COLUMNS_PER_ROW = 3
-_MOST_SATURATED = 300  # rows, from which factoring them costs more than the sub-steps that it saves
-_VAGUEST = 100  # a prior's sd over the outcomes' size, beyond which that factor loses its digits
 _TALL_WORK = 5e5  # from which a thousand passes take longer than bounding the rows
 
 
@@ -167,14 +168,14 @@ def lay_out(
     is_plain &= not any(part.is_looped for part in parts)
     rows = sum(part.design.rows for part in parts)
     columns = sum(part.design.dense.count for part in parts)
-    is_saturated = is_plain and not as_read and _is_saturated(regression)
+    is_saturated = is_plain and not as_read and can_take_up_the_noise(regression)
     has_few_rows = is_saturated or (is_plain and is_wide(rows, columns))
     if is_saturated:
-        structure = _with_coefficients(regression)
+        structure = with_coefficients(regression)
     if with_effects and not is_small(len(structure.head), len(structure.head)):
         in_dense_columns = mixing[np.concatenate(dense[:1] if has_few_rows else dense)].indices
-        structure = _with_sparse_effects(structure, in_dense_columns)
-        structure = structure if structure.fields else _with_local_scales(structure)
+        structure = with_sparse_effects(structure, in_dense_columns)
+        structure = structure if structure.fields else with_local_scales(structure)
     uses = [mixing[x].indices for x in multipliers if structure.fields]
     mixing, fields = mixing[np.concatenate(order)], None
     if structure.fields:
@@ -185,11 +186,7 @@ def lay_out(
         raise too_wide(name, len(structure.head), MAX_DENSE_COEFFICIENTS)
     leaves, terms = [leaf for leaf, _ in structure.leaves], structure.priors.other_terms
     leaf_code, term_code = ([UserCode(*piece) for piece in pieces] for pieces in (leaves, terms))
-    scale = structure.effects.scale
-    scales = CSR(
-        (np.ones(len(scale)), scale, np.arange(len(scale) + 1)), (len(scale), mixing.shape[1])
-    )
-    runs = Runs.of(mixing), Runs.of(scales)
+    runs = Runs.of(mixing), Runs.picking(structure.effects.scale)
     return Layout(
         structure, parts, mixing, *runs, fields, leaf_code, term_code, has_few_rows, is_saturated
     )
@@ -208,48 +205,3 @@ def is_wide(rows: int, columns: int) -> bool:
 def _is_tall(design: Design, family: Family) -> bool:
     is_large = is_long(design.rows, design.columns) and design.work > _TALL_WORK
     return is_large and family.envelope is not None
-
-
-def _is_saturated(regression: Regression) -> bool:
-    structure, likelihoods, mixing = regression
-    rows = sum(x.rows for x in likelihoods)
-    if not 0 < rows <= min(sum(len(x.predictors[0].dense) for x in likelihoods), _MOST_SATURATED):
-        return False
-    return all(
-        family.is_least_squares
-        and predictors[-1].is_constant()
-        and (mixing[predictors[-1].multipliers].indices != structure.size).any()
-        for _, family, predictors, *_ in likelihoods
-    )
-
-
-def _with_coefficients(regression: Regression) -> Structure:
-    """Those under Normal priors become effects: their sds follow the noise, as no head's can."""
-    structure, likelihoods, mixing = regression
-    noises = mixing[np.concatenate([x.predictors[-1].multipliers for x in likelihoods])].indices
-    stays = [noises, structure.head_with_terms, structure.drivers, structure.products.ravel()]
-    new = np.setdiff1d(structure.head, np.concatenate(stays))
-    vaguest = _VAGUEST * max(abs(x.outcomes[0]).max() for x in likelihoods)
-    return structure.with_effects(new[structure.priors.precision[new] * vaguest**2 > 1])
-
-
-def _with_sparse_effects(structure: Structure, in_dense_columns: np.ndarray) -> Structure:
-    """A large variable whose columns are all sparse becomes effects, with a scale of 1."""
-    sizes = variable_sizes(structure.blocks)
-    unread = np.flatnonzero(structure.priors.is_unread)
-    stays = np.concatenate(
-        [in_dense_columns, structure.drivers, structure.products.ravel(), unread]
-    )
-    new = np.setdiff1d(structure.head, stays)
-    return structure.with_effects(new[[not is_small(size, size) for size in sizes[new].tolist()]])
-
-
-def _with_local_scales(structure: Structure) -> Structure:
-    """A large variable that does nothing but scale effects leaves the dense head."""
-    scales = structure.drivers[
-        ~(structure.is_curved | structure.priors.is_unread)[structure.drivers]
-    ]
-    sizes = variable_sizes(structure.blocks)[scales].tolist()
-    local = scales[np.array([not is_small(size, size) for size in sizes], dtype=bool)]
-    head, drivers = (np.setdiff1d(x, local) for x in (structure.head, structure.drivers))
-    return replace(structure, head=head, drivers=drivers, local_scales=local)

@@ -39,6 +39,12 @@ class Runs(NamedTuple):
         return cls.found(np.zeros_like(row), row, column, value, 1)
 
     @classmethod
+    def picking(cls, columns: np.ndarray) -> Runs:
+        """With a 1 in each row."""
+        rows = np.arange(len(columns))
+        return cls.found(np.zeros_like(rows), rows, columns.astype(int), np.ones(len(rows)), 1)
+
+    @classmethod
     def found(
         cls, block: np.ndarray, row: np.ndarray, column: np.ndarray, value: np.ndarray, blocks: int
     ) -> Runs:

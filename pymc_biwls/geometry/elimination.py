@@ -107,7 +107,7 @@ def _by_low_rank(
     loadings[0], noise, weight = root.T, np.eye(len(root)), np.empty(len(prior))
     bind(_absorb, prior, loadings, noise, weight)()
     batches = np.pad(loadings, [(0, 0), (0, -len(prior) % BATCH), (0, 0)])
-    columns, weighted = batches.reshape(2, -1, BATCH, len(root))
+    columns, weighted = batches.reshape(2, batches.shape[1] // BATCH, BATCH, len(root))
     places = np.arange(len(columns) + 1)
     within = sp.bsr_array((weighted @ columns.mT, places[:-1], places)).tocsr()
     alone = right / prior[:, None]

@@ -26,7 +26,8 @@ def fit_wide(curvature: Curvature, old: Metric, draws: np.ndarray) -> WideMap | 
     root = root[is_used := root.any(axis=1)]
     precision, mean = curvature.effect_prior(point)
     scales, sds = model.values[structure.effects.scale], precision**-0.5
-    if np.linalg.cond(np.eye(len(root)) + (root * (scales * sds) ** 2) @ root.T) > _WORST_CONDITION:
+    covariance = np.eye(len(root)) + (root * (scales * sds) ** 2) @ root.T
+    if not len(root) or np.linalg.cond(covariance) > _WORST_CONDITION:
         return None
 
     residuals = np.linalg.lstsq(root.T, mixing.T @ model.scores)[0]
